@@ -1,0 +1,1 @@
+"""warmfleet keeps a self-hosted LLM fleet inside its latency objective for the least money."""

@@ -1,0 +1,1 @@
+"""The live loop, its stored state and its decision log."""

@@ -1,0 +1,24 @@
+"""What the operator has said about one pool of replicas."""
+
+from dataclasses import dataclass
+
+from warmfleet.core.objective import Objective
+from warmfleet.core.profile import Profile
+from warmfleet.core.schedule import Schedule
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pool:
+    """Replicas of one model that share a version, hardware and a price."""
+
+    model: str
+    name: str = "default"
+    objective: Objective
+    min_replicas: int
+    max_replicas: int
+    tick_s: float
+    start_s: float  # a first guess, until a start has been measured
+    release_s: float = 0.0
+    cost_per_hour: float | None = None
+    profile: Profile | None = None  # a prior for what is learned
+    schedules: tuple[Schedule, ...] = ()

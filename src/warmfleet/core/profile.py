@@ -1,0 +1,35 @@
+"""The one model of a replica.
+
+An engine works in steps. Each decodes one token for every running request and spends the rest of
+its token budget on waiting prompts. A step's time is linear in what it carries, so a request
+brings a fixed amount of *work*, in replica-seconds, whoever it shares its steps with.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """How long a replica's steps take, and how much they may carry."""
+
+    base_s: float
+    per_prompt_token_s: float
+    per_sequence_s: float
+    per_context_token_s: float
+    max_sequences: int
+    max_batch_tokens: int
+    kv_tokens: int
+
+    def step_s(self, prompt_tokens: float, decoding: float, context_tokens: float) -> float:
+        """The time of a step; `context_tokens` is summed over the `decoding` requests."""
+        return (
+            self.base_s
+            + self.per_prompt_token_s * prompt_tokens
+            + self.per_sequence_s * decoding
+            + self.per_context_token_s * context_tokens
+        )
+
+    def work_s(self, prompt_tokens: float, output_tokens: float) -> float:
+        """The replica-seconds that one request adds to the steps it takes part in."""
+        context_tokens = output_tokens * (prompt_tokens + output_tokens / 2)
+        return self.step_s(prompt_tokens, output_tokens, context_tokens) - self.base_s

@@ -1,0 +1,48 @@
+"""A replica's life, and which replicas to start or drain to reach a count."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class ReplicaState(StrEnum):
+    STARTING = "starting"  # ordered, and not yet seen healthy
+    READY = "ready"
+    UNREADY = "unready"  # was ready, and now fails its health check
+    DRAINING = "draining"  # takes no new request, and stops after its last
+
+
+@dataclass(frozen=True, slots=True)
+class Replica:
+    id: str
+    state: ReplicaState
+    ordered_at_s: float
+    start_s: float | None = None  # from the order to ready, if that was witnessed
+    url: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Resize:
+    start: int = 0
+    resume: tuple[str, ...] = ()  # draining replicas to put back in service
+    drain: tuple[str, ...] = ()
+
+
+def plan_resize(
+    replicas: Sequence[Replica], in_flight: Mapping[str, float], desired: int
+) -> Resize:
+    """The cheapest way to `desired` replicas. One missing from `in_flight` is taken as busy."""
+    draining = [replica for replica in replicas if replica.state is ReplicaState.DRAINING]
+    kept = [replica for replica in replicas if replica.state is not ReplicaState.DRAINING]
+    shortfall = desired - len(kept)
+    if shortfall >= 0:
+        # A draining replica is warm, so it is back at once where a new one takes a start time.
+        resume = tuple(replica.id for replica in draining[:shortfall])
+        return Resize(start=shortfall - len(resume), resume=resume)
+
+    def worth(replica: Replica) -> tuple[bool, float, float]:
+        if replica.state is not ReplicaState.READY:
+            return False, 0, -replica.ordered_at_s
+        return True, in_flight.get(replica.id, float("inf")), -replica.ordered_at_s
+
+    return Resize(drain=tuple(replica.id for replica in sorted(kept, key=worth)[:-shortfall]))

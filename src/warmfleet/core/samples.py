@@ -1,0 +1,61 @@
+"""What an engine or a gateway says about itself at one moment, whatever its dialect.
+
+`None` means that the source does not count this. A value it did report is passed on as it came,
+NaN and infinity included: the decision must tell a missing number from a garbled one.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    """Observations since the source started, as Prometheus keeps them."""
+
+    edges: tuple[float, ...]  # finite upper bounds, ascending
+    at_most: tuple[float, ...]  # cumulative: the observations at or below each edge
+    count: float
+    total: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineSample:
+    """One scrape of one replica. Counters run from the engine's start."""
+
+    at_s: float
+
+    running: float | None = None
+    waiting: float | None = None
+    kv_use: float | None = None  # 0 to 1
+    kv_tokens: float | None = None  # the size of the cache
+
+    finished: float | None = None
+    steps: float | None = None
+    prompt_tokens: float | None = None
+    cached_tokens: float | None = None  # the part of prompt_tokens that cost no work
+    output_tokens: float | None = None
+    prefill_s: float | None = None  # over requests: from being scheduled to the first token
+    decode_s: float | None = None  # over requests: the gaps between their tokens
+    decode_gaps: float | None = None  # how many gaps decode_s holds
+    queue_s: float | None = None  # over requests: the wait to be scheduled
+    queue_waits: float | None = None  # how many waits queue_s holds
+
+    ttft_s: Histogram | None = None
+    tpot_s: Histogram | None = None  # one observation a request, not one a token
+    latency_s: Histogram | None = None
+    prompt_lengths: Histogram | None = None
+    output_lengths: Histogram | None = None
+    step_tokens: Histogram | None = None
+
+    notes: tuple[str, ...] = ()  # what the reader looked for in vain, for the operator
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GatewaySample:
+    """A gateway's counts for one model. Counters run from the gateway's start."""
+
+    at_s: float
+    offered: float  # every request on arrival, whatever became of it
+    met: float  # ended whole and inside the objective
+    missed: float  # ended late, cut or refused; a request that was itself invalid is neither
+    prompt_lengths: Histogram  # of requests that ended whole, over LENGTH_EDGES
+    output_lengths: Histogram

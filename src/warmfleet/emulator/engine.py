@@ -1,0 +1,120 @@
+"""One engine's scheduler, step by step and with no clock: the plain reference for the replay.
+
+Like vLLM's, it serves first come first served, cuts prompts into chunks that fit the step's token
+budget, and when the KV cache is full evicts the newest request and later recomputes it.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from warmfleet.core.profile import Profile
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A request inside the engine."""
+
+    prompt_tokens: int
+    output_tokens: int
+    generated: int = 0
+    to_prefill: int = 0
+
+    @property
+    def context_tokens(self) -> int:
+        return self.prompt_tokens + self.generated
+
+    @property
+    def is_finished(self) -> bool:
+        return self.generated >= self.output_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    duration_s: float
+    tokens: int  # prompt tokens, plus one for each decoding job
+    admitted: list[Job]
+    preempted: list[Job]
+    emitting: list[Job]  # these gain a token when the step ends
+
+
+class Engine:
+    """Call `begin_step`, let its duration pass, then `end_step`. Add and abort at any time."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []  # oldest first
+
+    @property
+    def in_flight(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    @property
+    def kv_used_tokens(self) -> int:
+        return sum(job.context_tokens for job in self.running)
+
+    def fits(self, job: Job) -> bool:
+        """Whether the job could ever finish. One that cannot must not be added."""
+        return job.prompt_tokens + job.output_tokens <= self.profile.kv_tokens
+
+    def add(self, job: Job) -> None:
+        self.waiting.append(job)
+
+    def abort(self, job: Job) -> None:
+        if job in self.running:
+            self.running.remove(job)
+        elif job in self.waiting:
+            self.waiting.remove(job)
+
+    def begin_step(self) -> Step:
+        preempted = self._make_room()
+        decoding = [job for job in self.running if job.to_prefill == 0]
+        prefilling = deque(job for job in self.running if job.to_prefill > 0)
+        admitted, emitting = [], list(decoding)
+        tokens = len(decoding)
+        while tokens < self.profile.max_batch_tokens:
+            if prefilling:
+                job = prefilling.popleft()
+            elif not preempted and self._can_admit():
+                job = self.waiting.popleft()
+                job.to_prefill = job.context_tokens
+                self.running.append(job)
+                admitted.append(job)
+            else:
+                break
+            chunk = min(job.to_prefill, self.profile.max_batch_tokens - tokens)
+            job.to_prefill -= chunk
+            tokens += chunk
+            if job.to_prefill == 0:
+                emitting.append(job)
+        duration_s = self.profile.step_s(
+            tokens - len(decoding), len(decoding), sum(job.context_tokens for job in decoding)
+        )
+        return Step(duration_s, tokens, admitted, preempted, emitting)
+
+    def end_step(self, step: Step) -> list[Job]:
+        """Returns the jobs that gained a token: those of the step that were not aborted."""
+        alive = set(self.running)
+        emitted = [job for job in step.emitting if job in alive]
+        for job in emitted:
+            job.generated += 1
+        self.running = [job for job in self.running if not job.is_finished]
+        return emitted
+
+    def _free_kv_tokens(self) -> int:
+        """What is left once every running job has grown by its next token."""
+        return self.profile.kv_tokens - self.kv_used_tokens - len(self.running)
+
+    def _make_room(self) -> list[Job]:
+        preempted = []
+        while self._free_kv_tokens() < 0:
+            preempted.append(self.running.pop())
+            self.waiting.appendleft(preempted[-1])
+        return preempted
+
+    def _can_admit(self) -> bool:
+        return (
+            bool(self.waiting)
+            and len(self.running) < self.profile.max_sequences
+            and self.waiting[0].context_tokens < self._free_kv_tokens()
+        )

@@ -1,0 +1,1 @@
+"""The real decision core driving a compiled model of a fleet."""
