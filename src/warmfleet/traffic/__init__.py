@@ -1,0 +1,1 @@
+"""Request logs and demand series: read, expand and generate."""
