@@ -1,0 +1,108 @@
+"""An emulated replica's counts, and the page on which vLLM 0.35 would show them."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import Metric
+
+from warmfleet.core.buckets import (
+    LENGTH_EDGES,
+    REQUEST_EDGES_S,
+    STEP_TOKEN_EDGES,
+    TOKEN_GAP_EDGES_S,
+    TTFT_EDGES_S,
+)
+from warmfleet.emulator.engine import Engine
+
+
+class _Tally:
+    """A histogram without prometheus-client's locks, since one is fed for every token."""
+
+    def __init__(self, name: str, meaning: str, edges: tuple[float, ...]) -> None:
+        self.name, self.meaning, self.edges = name, meaning, edges
+        self.counts = [0] * (len(edges) + 1)
+        self.total = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.edges, value)] += 1
+        self.total += value
+
+    def family(self, labels: dict[str, str]) -> Metric:
+        family = Metric(f"vllm:{self.name}", self.meaning, "histogram")
+        edges = [*map(str, self.edges), "+Inf"]
+        for edge, at_most in zip(edges, accumulate(self.counts), strict=True):
+            family.add_sample(f"{family.name}_bucket", labels | {"le": edge}, at_most)
+        family.add_sample(f"{family.name}_count", labels, sum(self.counts))
+        family.add_sample(f"{family.name}_sum", labels, self.total)
+        return family
+
+
+class Metrics:
+    def __init__(self, engine: Engine, model: str) -> None:
+        self._engine = engine
+        self._labels = {"engine": "0", "model_name": model}
+        self._tallies: list[_Tally] = []
+
+        self.prompt_tokens = 0
+        self.output_tokens = 0
+        self.preemptions = 0
+        self.finished = dict.fromkeys(("stop", "length", "abort", "error", "repetition"), 0)
+
+        tally, request_s = self._add_tally, REQUEST_EDGES_S
+        self.step_tokens = tally("iteration_tokens_total", "Tokens a step.", STEP_TOKEN_EDGES)
+        self.prompt_lengths = tally("request_prompt_tokens", "Prompt lengths.", LENGTH_EDGES)
+        self.output_lengths = tally("request_generation_tokens", "Output lengths.", LENGTH_EDGES)
+        self.ttft_s = tally("time_to_first_token_seconds", "Arrival to first token.", TTFT_EDGES_S)
+        self.gap_s = tally("inter_token_latency_seconds", "Token to token.", TOKEN_GAP_EDGES_S)
+        self.tpot_s = tally(
+            "request_time_per_output_token_seconds", "A request's mean gap.", TOKEN_GAP_EDGES_S
+        )
+        self.latency_s = tally("e2e_request_latency_seconds", "Arrival to last token.", request_s)
+        self.queue_s = tally("request_queue_time_seconds", "Arrival to first step.", request_s)
+        self.inference_s = tally("request_inference_time_seconds", "Prefill and decode.", request_s)
+        self.prefill_s = tally("request_prefill_time_seconds", "First step to token.", request_s)
+        self.decode_s = tally("request_decode_time_seconds", "First to last token.", request_s)
+
+    def page(self) -> str:
+        return generate_latest(self).decode()
+
+    def collect(self) -> Iterator[Metric]:
+        engine, kv_tokens = self._engine, self._engine.profile.kv_tokens
+        for kind, name, meaning, value in (
+            ("gauge", "num_requests_running", "Requests in the batch.", len(engine.running)),
+            ("gauge", "num_requests_waiting", "Requests in the queue.", len(engine.waiting)),
+            ("gauge", "kv_cache_usage_perc", "From 0 to 1.", engine.kv_used_tokens / kv_tokens),
+            ("counter", "prompt_tokens", "Prompt tokens read.", self.prompt_tokens),
+            ("counter", "prompt_tokens_cached", "Always 0: no prefix cache is emulated.", 0),
+            ("counter", "generation_tokens", "Tokens written.", self.output_tokens),
+            ("counter", "num_preemptions", "Evictions from the KV cache.", self.preemptions),
+        ):
+            family = Metric(f"vllm:{name}", meaning, kind)
+            suffix = "_total" if kind == "counter" else ""
+            family.add_sample(family.name + suffix, self._labels, value)
+            yield family
+
+        family = Metric("vllm:request_success", "Requests that ended.", "counter")
+        for reason, count in self.finished.items():
+            labels = self._labels | {"finished_reason": reason}
+            family.add_sample(f"{family.name}_total", labels, count)
+        yield family
+
+        yield from (tally.family(self._labels) for tally in self._tallies)
+
+        family = Metric("vllm:cache_config_info", "The KV cache, in labels.", "gauge")
+        cache = {
+            "engine": "0",
+            "block_size": "1",
+            "num_gpu_blocks": str(kv_tokens),
+            "kv_cache_size_tokens": str(kv_tokens),
+            "enable_prefix_caching": "False",
+        }
+        family.add_sample(family.name, cache, 1)
+        yield family
+
+    def _add_tally(self, name: str, meaning: str, edges: tuple[float, ...]) -> _Tally:
+        self._tallies.append(_Tally(name, meaning, edges))
+        return self._tallies[-1]

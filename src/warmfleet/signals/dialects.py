@@ -1,0 +1,207 @@
+"""Each engine's names for the fields of an `EngineSample`, and the one reader of them all.
+
+A field lists its names newest first, and only the first that the page shows is read: releases
+that show an old name beside a new one count the same thing twice.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from warmfleet.core.samples import EngineSample, Histogram
+from warmfleet.signals.page import ScrapeError, Series, read_series
+
+_Page = Mapping[str, list[Series]]
+
+
+def _total(series: list[Series]) -> float:
+    return sum(one.value for one in series)
+
+
+def _mean(series: list[Series]) -> float:
+    return _total(series) / len(series)
+
+
+def _total_over_priorities(series: list[Series]) -> float:
+    """SGLang's gauges repeat their total by priority. Its counters are split, and add up."""
+    return _total([one for one in series if not one.labels.get("priority")] or series)
+
+
+def _cache_size(engines: list[Series]) -> float | None:
+    """vLLM states the size of its cache in labels, where an unset one reads `None`."""
+
+    def label(name: str) -> list[int]:
+        return [int(text) for one in engines if (text := one.labels.get(name, "")).isdecimal()]
+
+    if sizes := label("kv_cache_size_tokens"):
+        return float(sum(sizes))
+    blocks, block_sizes = label("num_gpu_blocks"), label("block_size")
+    # Unlike the size in tokens, the count of blocks is already a sum over the engines.
+    return float(blocks[0] * block_sizes[0]) if blocks and block_sizes else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Dialect:
+    prefixes: tuple[str, ...]
+    numbers: Mapping[str, tuple[str, ...]]
+    histograms: Mapping[str, str] = field(default_factory=dict)
+    # How the series of one number become one. Those not listed are added up.
+    combine: Mapping[str, Callable[[list[Series]], float | None]] = field(default_factory=dict)
+    shard_labels: tuple[str, ...] = ()  # series that differ only in these show the same requests
+    always_shown: tuple[str, ...]  # fields whose absence the operator should hear of
+
+    def spellings(self, signal: str) -> list[str]:
+        names = self.numbers.get(signal) or (self.histograms[signal],)
+        return [prefix + name for name in names for prefix in self.prefixes]
+
+    @cached_property
+    def series_names(self) -> frozenset[str]:
+        return frozenset(
+            name + suffix
+            for signals, suffixes in (
+                (self.numbers, [""]),
+                (self.histograms, ["_bucket", "_count", "_sum"]),
+            )
+            for signal in signals
+            for name in self.spellings(signal)
+            for suffix in suffixes
+        )
+
+
+_VLLM = _Dialect(
+    prefixes=("vllm:", "vllm_"),
+    numbers={
+        "running": ("num_requests_running",),
+        "waiting": ("num_requests_waiting",),
+        "kv_use": ("kv_cache_usage_perc", "gpu_cache_usage_perc"),
+        "kv_tokens": ("cache_config_info",),
+        "finished": ("request_success_total",),
+        "steps": ("iteration_tokens_total_count",),
+        "prompt_tokens": ("prompt_tokens_total",),
+        # Not gpu_prefix_cache_hits_total: where it stands alone, it counts blocks.
+        "cached_tokens": ("prompt_tokens_cached_total", "prefix_cache_hits_total"),
+        "output_tokens": ("generation_tokens_total",),
+        "prefill_s": ("request_prefill_time_seconds_sum",),
+        "decode_s": ("inter_token_latency_seconds_sum", "time_per_output_token_seconds_sum"),
+        "decode_gaps": ("inter_token_latency_seconds_count", "time_per_output_token_seconds_count"),
+        "queue_s": ("request_queue_time_seconds_sum",),
+        "queue_waits": ("request_queue_time_seconds_count",),
+    },
+    histograms={
+        "ttft_s": "time_to_first_token_seconds",
+        "tpot_s": "request_time_per_output_token_seconds",
+        "latency_s": "e2e_request_latency_seconds",
+        "prompt_lengths": "request_prompt_tokens",
+        "output_lengths": "request_generation_tokens",
+        "step_tokens": "iteration_tokens_total",
+    },
+    combine={"kv_use": _mean, "kv_tokens": _cache_size},
+    always_shown=(
+        "running", "waiting", "kv_use", "finished", "prompt_tokens", "output_tokens", "ttft_s",
+    ),
+)  # fmt: skip
+
+_SGLANG = _Dialect(
+    prefixes=("sglang:", "sglang_"),
+    numbers={
+        "running": ("num_running_reqs",),
+        "waiting": ("num_queue_reqs",),
+        "kv_use": ("token_usage",),
+        "kv_tokens": ("max_total_num_tokens",),
+        "finished": ("num_requests_total",),
+        "prompt_tokens": ("prompt_tokens_total",),
+        "cached_tokens": ("cached_tokens_total",),
+        "output_tokens": ("generation_tokens_total",),
+        "decode_s": ("inter_token_latency_seconds_sum",),
+        "decode_gaps": ("inter_token_latency_seconds_count",),
+        "queue_s": ("queue_time_seconds_sum",),
+        "queue_waits": ("queue_time_seconds_count",),
+    },
+    histograms={
+        "ttft_s": "time_to_first_token_seconds",
+        "tpot_s": "request_time_per_output_token_seconds",
+        "latency_s": "e2e_request_latency_seconds",
+        "prompt_lengths": "prompt_tokens_histogram",
+        "output_lengths": "generation_tokens_histogram",
+    },
+    combine={"running": _total_over_priorities, "waiting": _total_over_priorities, "kv_use": _mean},
+    shard_labels=("pp_rank", "tp_rank", "moe_ep_rank"),
+    always_shown=("running", "waiting", "kv_use"),  # its counters appear with the first request
+)
+
+_LLAMA_CPP = _Dialect(
+    prefixes=("llamacpp:", "llamacpp_"),
+    numbers={
+        "running": ("requests_processing",),
+        "waiting": ("requests_deferred",),
+        "steps": ("n_decode_total",),
+        "prompt_tokens": ("prompt_tokens_total",),
+        "output_tokens": ("tokens_predicted_total",),
+        "prefill_s": ("prompt_seconds_total",),
+        "decode_s": ("tokens_predicted_seconds_total",),
+        "decode_gaps": ("tokens_predicted_total",),  # one too many a request; none are counted
+    },
+    always_shown=("running", "waiting", "prompt_tokens", "output_tokens"),
+)
+
+_DIALECTS = (_VLLM, _SGLANG, _LLAMA_CPP)
+
+METRICS_HINT = "SGLang needs --enable-metrics, llama.cpp --metrics, and vLLM no --disable-log-stats"
+
+
+def read_engine_page(text: str, at_s: float) -> EngineSample:
+    """Translates a /metrics page. Raises `ScrapeError` if it is garbled or of no known engine."""
+    dialect = _dialect_of(text)
+    page = read_series(text, dialect.series_names)
+    if dialect.shard_labels:
+        page = {name: _first_shards(series, dialect.shard_labels) for name, series in page.items()}
+
+    signals: dict[str, Any] = {}
+    for signal in dialect.numbers:
+        if name := next((name for name in dialect.spellings(signal) if name in page), None):
+            signals[signal] = dialect.combine.get(signal, _total)(page[name])
+    for signal in dialect.histograms:
+        histograms = (_histogram(page, name) for name in dialect.spellings(signal))
+        signals[signal] = next(filter(None, histograms), None)
+
+    notes = tuple(
+        f"{signal} is unknown: tried {', '.join(dialect.spellings(signal))}"
+        for signal in dialect.always_shown
+        if signals.get(signal) is None
+    )
+    return EngineSample(at_s=at_s, notes=notes, **signals)
+
+
+def _dialect_of(text: str) -> _Dialect:
+    lines = "\n" + text
+    for dialect in _DIALECTS:
+        if any("\n" + prefix in lines for prefix in dialect.prefixes):
+            return dialect
+    raise ScrapeError(f"no metrics of a known engine on the page ({METRICS_HINT})")
+
+
+def _first_shards(series: list[Series], shard_labels: tuple[str, ...]) -> list[Series]:
+    """Of each set of series that differ only in their shard, the lowest rank."""
+
+    def rank(one: Series) -> list[str]:
+        return [one.labels.get(label, "").zfill(8) for label in shard_labels]
+
+    first: dict[frozenset[tuple[str, str]], Series] = {}
+    for one in sorted(series, key=rank):
+        others = frozenset(item for item in one.labels.items() if item[0] not in shard_labels)
+        first.setdefault(others, one)
+    return list(first.values())
+
+
+def _histogram(page: _Page, name: str) -> Histogram | None:
+    buckets, count, total = (page.get(f"{name}_{part}") for part in ("bucket", "count", "sum"))
+    if not (buckets and count and total):
+        return None
+    at_most: dict[float, float] = defaultdict(float)
+    for bucket in buckets:
+        at_most[float(bucket.labels.get("le", "inf"))] += bucket.value
+    edges = tuple(sorted(filter(math.isfinite, at_most)))
+    return Histogram(edges, tuple(at_most[edge] for edge in edges), _total(count), _total(total))

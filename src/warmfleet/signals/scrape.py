@@ -1,0 +1,42 @@
+"""Fetches one replica's metrics."""
+
+from collections.abc import Callable
+
+import aiohttp
+
+from warmfleet.core.samples import EngineSample
+from warmfleet.signals.dialects import METRICS_HINT, read_engine_page
+from warmfleet.signals.page import ScrapeError
+
+__all__ = ["ScrapeError", "scrape"]
+
+_MAX_PAGE_MIB = 8  # vLLM writes under 0.1 MiB an engine
+
+
+async def scrape(
+    session: aiohttp.ClientSession, url: str, timeout_s: float, clock: Callable[[], float]
+) -> EngineSample:
+    """Reads the replica at base `url`. Any failure is a `ScrapeError` that gives the cause."""
+    try:
+        page = await _fetch(session, url.rstrip("/") + "/metrics", timeout_s)
+    except TimeoutError as error:
+        raise ScrapeError(f"no metrics within {timeout_s:g} s") from error
+    except (aiohttp.ClientError, ValueError) as error:
+        raise ScrapeError(f"{type(error).__name__}: {error}") from error
+    arrived_s = clock()
+    return read_engine_page(page.decode(errors="replace"), arrived_s)
+
+
+async def _fetch(session: aiohttp.ClientSession, url: str, timeout_s: float) -> bytearray:
+    timeout = aiohttp.ClientTimeout(total=timeout_s)
+    async with session.get(url, timeout=timeout, allow_redirects=False) as response:
+        if response.status != 200:
+            # With metrics off, SGLang has no such route and llama.cpp answers 501.
+            hint = f" ({METRICS_HINT})" if response.status in (404, 501) else ""
+            raise ScrapeError(f"/metrics answered HTTP {response.status}{hint}")
+        page = bytearray()
+        async for chunk in response.content.iter_any():
+            page += chunk
+            if len(page) > _MAX_PAGE_MIB * 2**20:
+                raise ScrapeError(f"the metrics page is larger than {_MAX_PAGE_MIB} MiB")
+        return page
