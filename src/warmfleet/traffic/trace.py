@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+BATCH_REQUESTS = 250_000  # the most in one batch
+
 
 @dataclass(frozen=True)
 class Requests:

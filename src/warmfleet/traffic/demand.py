@@ -1,0 +1,158 @@
+"""Demand series: one row an interval, with its count of requests and perhaps their tokens."""
+
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfleet.errors import InputError
+from warmfleet.traffic.columns import Field
+from warmfleet.traffic.expand import Demand, expand
+from warmfleet.traffic.generate import LENGTH_SIGMA, log_normal_tokens
+from warmfleet.traffic.limits import MAX_INTERVALS, MAX_RATE, MAX_TOKENS, check_requests
+from warmfleet.traffic.log import Lengths
+from warmfleet.traffic.table import Table
+from warmfleet.traffic.times import TimeUnit, read_times
+from warmfleet.traffic.trace import Trace
+
+_JITTER = 0.02  # of an interval: how far a collector's clock may stray from the grid
+
+
+def read_demand(
+    table: Table, lengths: Lengths | None, time_unit: TimeUnit | None, rate_scale: float, seed: int
+) -> Trace:
+    table.require(Field.TIME, Field.REQUESTS)
+    times = read_times(table, time_unit)
+    interval_s, intervals = _grid(table, times.since_first_s)
+    requests = _requests(table, interval_s, rate_scale)
+    prompt_means, output_means = (
+        _mean_tokens(table, field, requests, needed=lengths is None)
+        for field in (Field.PROMPT, Field.OUTPUT)
+    )
+
+    # Each interval takes its figures from its own row or, in a gap, from the last known one.
+    known = ~np.isnan(requests)
+    own_row = np.full(intervals.max() + 1, -1)
+    own_row[intervals[known]] = np.flatnonzero(known)
+    in_gap = own_row < 0
+    rows = own_row[np.maximum.accumulate(np.where(in_gap, 0, np.arange(len(own_row))))]
+    counts = np.where(rows < 0, 0, requests[rows]).astype(np.int64)
+    demand = Demand(interval_s, counts, prompt_means[rows], output_means[rows])
+
+    expected_requests = float(counts.sum() * rate_scale)
+    check_requests(table.path, expected_requests)
+    table.note(f"requests arrive at random within each interval of {interval_s:g} s")
+    if in_gap.any():
+        table.note(
+            f"there is no count for {in_gap.sum():,} of {len(in_gap):,} intervals; "
+            "each repeats the last known one, if there is any"
+        )
+    if lengths is None:
+        table.note(
+            f"lengths are log-normal (sigma {LENGTH_SIGMA}) around each interval's means; "
+            "pass --lengths LOG for a real spread"
+        )
+        lengths = _default_lengths()
+    edges_s = np.flatnonzero(np.diff(in_gap, prepend=False, append=False)) * interval_s
+    return Trace(
+        duration_s=len(counts) * interval_s,
+        origin_unix_s=times.first_s if times.is_unix else None,
+        expected_requests=expected_requests,
+        gaps_s=tuple(zip(edges_s[::2].tolist(), edges_s[1::2].tolist(), strict=True)),
+        notes=tuple(table.notes),
+        batches=partial(expand, demand, lengths, rate_scale, seed),
+    )
+
+
+def _grid(table: Table, time_s: NDArray[np.float64]) -> tuple[float, NDArray[np.int64]]:
+    """The length of an interval, which is the commonest spacing, and the interval of each row."""
+    if len(time_s) == 1:
+        table.refuse_row(
+            Field.TIME, 0, "is the only row, so the interval is unknown. Add the next one"
+        )
+    _refuse_duplicates(table, time_s)
+    spacings_s = np.diff(np.sort(time_s)).round(6)
+    nearly_whole = np.abs(spacings_s - spacings_s.round()) <= _JITTER * spacings_s
+    candidates_s, votes = np.unique(
+        np.where(nearly_whole, spacings_s.round(), spacings_s), return_counts=True
+    )
+    interval_s = float(candidates_s[votes.argmax()])
+
+    positions = time_s / interval_s
+    intervals = positions.round().astype(np.int64)
+    table.refuse(
+        Field.TIME,
+        np.abs(positions - intervals) > _JITTER,
+        f"is not a whole number of {interval_s:g} s intervals after the earliest row. "
+        "Give all intervals one length, with a row for each",
+    )
+    _refuse_duplicates(table, intervals)
+    table.refuse(
+        Field.TIME,
+        intervals >= MAX_INTERVALS,
+        f"is past the limit of {MAX_INTERVALS:,} intervals of {interval_s:g} s. "
+        "Correct it, or sum the series into longer intervals",
+    )
+    return interval_s, intervals
+
+
+def _refuse_duplicates(table: Table, starts: NDArray[np.float64] | NDArray[np.int64]) -> None:
+    order = np.argsort(starts, kind="stable")
+    for at in np.flatnonzero(np.diff(starts[order]) == 0)[:1]:
+        table.refuse_row(
+            Field.TIME,
+            int(order[at + 1]),
+            f"repeats the interval of {table.place(int(order[at]))}. Sum the two rows or remove "
+            "one; if the clocks went back, write the times in UTC",
+        )
+
+
+def _requests(table: Table, interval_s: float, rate_scale: float) -> NDArray[np.float64]:
+    requests = table.counts(Field.REQUESTS, may_be_blank=True)
+    if np.isnan(requests).all():
+        table.refuse_row(Field.REQUESTS, 0, "is all that any row holds. Export the counts again")
+    table.refuse(
+        Field.REQUESTS,
+        requests > MAX_RATE * interval_s / max(rate_scale, 1),
+        f"in {interval_s:g} s is past the limit of {MAX_RATE:,} requests a second. Correct it"
+        + (", or lower --rate-scale" if rate_scale > 1 else ""),
+    )
+    return requests
+
+
+def _mean_tokens(
+    table: Table, field: Field, requests: NDArray[np.float64], *, needed: bool
+) -> NDArray[np.float64]:
+    """Tokens a request, for each row; NaN where the file does not say."""
+    if field not in table:
+        if field.lookalike(table.names, 0.9):
+            table.refuse_missing(field)
+        if needed:
+            raise InputError(
+                f"{table.path}: this demand series has no {field} column, so the lengths of its "
+                "requests are unknown. Pass --lengths with a request log to draw them from."
+            )
+        return np.full(len(requests), np.nan)
+
+    totals = table.counts(field, may_be_blank=True)
+    busy = requests > 0
+    if needed:
+        table.refuse(
+            field, busy & np.isnan(totals), "leaves lengths unknown. Fill it in, or pass --lengths"
+        )
+    if orphans := np.count_nonzero(~busy & (totals > 0)):
+        table.note(f"{field} is left out in {orphans:,} of the rows, which have no requests")
+    means = totals / np.where(busy, requests, np.nan)
+    table.refuse(
+        field,
+        (means < 1) | (means > MAX_TOKENS),
+        f"is not 1 to {MAX_TOKENS:,} tokens for each of the row's requests. "
+        "Give the interval's total, not its mean",
+    )
+    return means
+
+
+def _default_lengths() -> Lengths:
+    """Only their spread matters, since they are scaled to each interval's means."""
+    random = np.random.default_rng(0)
+    return log_normal_tokens(1000, 2**16, random), log_normal_tokens(1000, 2**16, random)

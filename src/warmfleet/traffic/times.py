@@ -1,0 +1,119 @@
+"""The time column: dates, Unix times, or offsets from some zero of the file's own."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfleet.traffic.columns import Field, key
+from warmfleet.traffic.limits import MAX_DAYS
+from warmfleet.traffic.table import GROUPED_DIGITS, Table
+
+TimeUnit = Literal["s", "ms", "us", "ns"]
+PER_SECOND: dict[TimeUnit, float] = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+_UNIT_IN_NAME: dict[str, TimeUnit] = {"times": "s", "timems": "ms", "timestampms": "ms"}
+_MOONCAKE_COLUMNS = {"timestamp", "inputlength", "outputlength"}
+_EARLIEST_UNIX_S, _LATEST_UNIX_S = 1e9, 4.2e9  # 2001 to 2103
+_DAY_S = 86_400
+
+# DuckDB alone would also take 01-02-24 (as the year 1), `epoch`, and zones like IST (one of three).
+_LOCAL_DATE = r"\d{4}[-/]\d\d?[-/]\d\d?([T ]\d\d?:\d\d(:\d\d([.,]\d+)?)?)?"
+_ZONE = r" ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?( UTC)?)"
+
+
+@dataclass(frozen=True)
+class Times:
+    since_first_s: NDArray[np.float64]  # in the file's order
+    first_s: float  # the earliest, on the file's clock
+    is_unix: bool
+
+
+def read_times(table: Table, unit: TimeUnit | None) -> Times:
+    if re.match(r"\d+[-/]\d|\d+\.\d+\.\d{4}|\d+ \w+ \d{4}", table.text(Field.TIME, 0)):
+        seconds, is_unix = _dates_s(table), True
+    else:
+        numbers = _numbers(table)
+        seconds = numbers / PER_SECOND[unit or _unit(table, _middle(numbers))]
+        is_unix = _middle(seconds) >= _EARLIEST_UNIX_S
+    table.refuse(
+        Field.TIME,
+        seconds > _LATEST_UNIX_S,
+        "is after the year 2100. Correct it, or pass --time-unit if the unit is another",
+    )
+    first_s = float(seconds.min())
+    if (days := (seconds.max() - first_s) / _DAY_S) > MAX_DAYS:
+        table.refuse_row(
+            Field.TIME,
+            int(np.abs(seconds - _middle(seconds)).argmax()),
+            f"makes the trace {days:,.0f} days long, and the limit is {MAX_DAYS}. "
+            "Correct or remove the row, or pass --time-unit if the unit is another",
+        )
+    # A float holds a Unix time to a quarter of a microsecond; the rest is noise.
+    return Times((seconds - first_s).round(6), first_s, is_unix)
+
+
+def _middle(values: NDArray[np.float64]) -> float:
+    """A typical value, which a few strays do not move."""
+    return float(np.quantile(values, 0.5, method="higher"))
+
+
+def _dates_s(table: Table) -> NDArray[np.float64]:
+    plain = r"regexp_replace(replace(cell, ',', '.'), ' ?(UTC|GMT)$| ([-+Z]\S*).*', '\2')"
+    seconds = table.values(
+        Field.TIME,
+        f"""CASE WHEN regexp_full_match(cell, '{_LOCAL_DATE}({_ZONE})?')
+            THEN epoch_us(try_cast({plain} AS TIMESTAMPTZ)) / 1e6 END""",
+    )
+    table.refuse(
+        Field.TIME,
+        np.isnan(seconds),
+        "is not a date that can be read only one way. Write it year first, as "
+        "2024-01-31 13:45:00, with an offset such as +01:00 unless it is UTC",
+    )
+    if re.fullmatch(_LOCAL_DATE, table.text(Field.TIME, 0)):
+        table.note("dates without a zone are read as UTC")
+    return seconds
+
+
+def _numbers(table: Table) -> NDArray[np.float64]:
+    number = "cell"
+    if table.delimiter not in (",", None):  # as saved where the comma is the decimal mark
+        grouped, short = (f"regexp_full_match(cell, '{p}')" for p in (GROUPED_DIGITS, r"\d{1,3}"))
+        if table.holds(Field.TIME, f"bool_or({short}) AND bool_and({short} OR {grouped})"):
+            table.refuse(
+                Field.TIME,
+                table.values(Field.TIME, grouped) == 1,
+                "may have a decimal mark or a thousands separator. Remove the separator, or "
+                "write a fourth decimal",
+            )
+        if table.holds(Field.TIME, "bool_or(contains(cell, ','))"):
+            number = "translate(cell, ',.', '.?')"  # beside decimal commas, a point is an error
+    numbers = table.values(Field.TIME, f"try_cast({number} AS DOUBLE)")
+    table.refuse(
+        Field.TIME,
+        ~np.isfinite(numbers) | (numbers < 0),
+        "is not a time. Write the whole column as plain numbers from 0 up, with one kind of "
+        "decimal mark, or as dates like 2024-01-31 13:45:00",
+    )
+    return numbers
+
+
+def _unit(table: Table, typical: float) -> TimeUnit:
+    if named := _UNIT_IN_NAME.get(key(table.name(Field.TIME))):
+        return named
+    for unit, per_second in PER_SECOND.items():
+        if _EARLIEST_UNIX_S <= typical / per_second <= _LATEST_UNIX_S:
+            table.note(f"times are read as Unix time in {unit}")
+            return unit
+    if not _MOONCAKE_COLUMNS.issubset(map(key, table.names)):
+        table.refuse_row(
+            Field.TIME,
+            0,
+            "has no unit and is not a Unix time. Pass --time-unit (s, ms, us or ns), name the "
+            "column time_s if it holds seconds, or write dates like 2024-01-31 13:45:00",
+        )
+    table.note("times are read as ms, as in Mooncake's traces; --time-unit sets another unit")
+    return "ms"
