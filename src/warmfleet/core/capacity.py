@@ -1,0 +1,177 @@
+"""Capacity: the highest steady load at which a replica attains the objective.
+
+*Load* is work per second: 1 would leave no time for the steps' base cost. The mean latency stays
+inside the objective up to a much higher load than the last percent of requests does, so this
+estimates the share that misses, in three parts:
+
+1. How crowded a replica is. With n requests running, one ends every `O x step(n) / n` seconds,
+   which makes the number in flight a birth-death chain. Routing to the least loaded replica
+   pools the chain over the fleet, so a large fleet carries more per replica than a small one.
+2. Whether a request that meets that crowd misses: it may wait for a slot, and its steps carry a
+   random number of other requests' prompts, which short answers cannot average out.
+3. Whether its prompt waits too long behind others for the steps' token budget: an M/G/1 queue.
+
+A test holds the result to the request-level model.
+"""
+
+import math
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import gammaincc
+
+from warmfleet.core.lengths import Mix
+from warmfleet.core.objective import Objective
+from warmfleet.core.profile import Profile
+from warmfleet.core.readings import Floats
+
+_POOLED_REPLICAS = 12  # more than this gain next to nothing from sharing their bursts
+_KEEPING_UP = 0.7  # of saturation: the load to aim for when no load attains the objective
+_LEAST_LOAD = 0.01
+# Routing steers arrivals away from a queue of prompts, but only weakly, since it counts decoding
+# requests too. Fitted to the request-level model.
+_ROUTING_RELIEF = 0.3
+
+
+class Capacity:
+    """What replicas of one profile can carry of one mix. `load_limit` caps it from outside."""
+
+    def __init__(
+        self, profile: Profile, mix: Mix, objective: Objective, load_limit: float = 1.0
+    ) -> None:
+        self.profile, self.mix, self.objective = profile, mix, objective
+        self.load_limit = load_limit
+        self.work_s = profile.step_s(*mix.tokens) - profile.base_s  # of a mean request
+        self._prompts = mix.prompts.tokens * mix.uncached_share
+        self._slots = self._most_running()
+        self.saturation_load = float(self._load_with(self._slots))
+        self.lone_miss_share = self._lone_miss_share()
+        self._loads: dict[int, float] = {}
+
+    @property
+    def is_attainable(self) -> bool:
+        """False when too many requests would miss even with a replica to themselves."""
+        return self.lone_miss_share <= self.objective.budget
+
+    def load(self, replicas: int = 1) -> float:
+        """The load that each of `replicas` can carry."""
+        pooled = min(replicas, _POOLED_REPLICAS)
+        if pooled not in self._loads:
+            self._loads[pooled] = min(self._search(pooled), self.load_limit)
+        return self._loads[pooled]
+
+    def requests_per_s(self, replicas: int = 1) -> float:
+        """The rate that each of `replicas` can carry."""
+        return self.load(replicas) / self.work_s
+
+    def replicas_for(self, work_per_s: float) -> float:
+        """How many replicas that much work needs, as a fraction, which the caller rounds up."""
+        replicas = max(math.ceil(work_per_s / self.load(_POOLED_REPLICAS)), 1)
+        while replicas * self.load(replicas) < work_per_s:
+            replicas += 1
+        return max(work_per_s / self.load(replicas), math.nextafter(replicas - 1, math.inf))
+
+    def lone_latencies_s(self) -> tuple[Floats, Floats, Floats]:
+        """TTFT, TPOT and latency on an idle replica: a row a prompt, a column an output length."""
+        gaps = self.mix.outputs.tokens - 1
+        steps = np.ceil(self._prompts / self.profile.max_batch_tokens)
+        ttft_s = steps * self.profile.base_s + self._prompts * self.profile.per_prompt_token_s
+        context_tokens = self.mix.prompts.tokens[:, None] + gaps / 2
+        tpot_s = self._decode_step_s(1, context_tokens) * (gaps > 0)
+        return ttft_s[:, None], tpot_s, ttft_s[:, None] + gaps * tpot_s
+
+    def _lone_miss_share(self) -> float:
+        ttft_s, tpot_s, latency_s = self.lone_latencies_s()
+        goal, mix = self.objective, self.mix
+        is_late = (ttft_s > goal.ttft_s) | (tpot_s > goal.tpot_s) | (latency_s > goal.latency_s)
+        is_too_long = mix.prompts.tokens[:, None] + mix.outputs.tokens > self.profile.kv_tokens
+        return float(mix.prompts.shares @ (is_late | is_too_long) @ mix.outputs.shares)
+
+    def _search(self, pooled: int) -> float:
+        if not self.is_attainable:
+            return _KEEPING_UP * self.saturation_load
+        # Leave crowding half the budget at least, or the last lone miss would cost a whole fleet.
+        allowed = max(self.objective.budget, self.lone_miss_share + self.objective.budget / 2)
+        crowds, crowd_misses = self._misses_by_crowd(pooled)
+        # The chain's states: requests in flight a replica, counting the one that arrives.
+        in_flight = np.arange(1, math.ceil((crowds[-1] + 1) * pooled) + 1) / pooled
+        running = np.clip(in_flight, 1, self._slots)
+        log_service = np.log(self._load_with(running) * np.minimum(in_flight, 1))
+        misses = np.interp(in_flight - 1, crowds, crowd_misses)
+
+        def excess(load: float) -> float:
+            log_odds = math.log(load) - log_service
+            log_chances = log_odds.cumsum() - log_odds
+            chances = np.exp(log_chances - log_chances.max())
+            beyond = chances[-1] * load / (self.saturation_load - load)  # all of these miss
+            crowded = (chances @ misses + beyond) / (chances.sum() + beyond)
+            return math.log((crowded + self._prompt_queue_misses(load, pooled)) / allowed + 1e-9)
+
+        least, most = _LEAST_LOAD * self.saturation_load, 0.98 * self.saturation_load
+        if excess(least) >= 0:
+            return least
+        return most if excess(most) <= 0 else float(brentq(excess, least, most, rtol=2e-3))
+
+    def _most_running(self) -> float:
+        """The least of what the sequence limit, the KV cache and the token budget allow."""
+        prompt_tokens, output_tokens, _ = self.mix.tokens
+        by_budget = self.profile.max_batch_tokens * output_tokens / (prompt_tokens + output_tokens)
+        by_cache = self.profile.kv_tokens / self.mix.context_tokens - 0.5
+        return float(max(min(self.profile.max_sequences, by_cache, by_budget), 1))
+
+    def _load_with(self, running: float | Floats) -> float | Floats:
+        """The load that keeps this many requests running."""
+        work_s = running * self.work_s
+        return work_s / (work_s + self.mix.outputs.mean * self.profile.base_s)
+
+    def _decode_step_s(self, running: float | Floats, context_tokens: float | Floats) -> Floats:
+        each_s = self.profile.per_sequence_s + self.profile.per_context_token_s * context_tokens
+        return np.asarray(self.profile.base_s + running * each_s)
+
+    def _misses_by_crowd(self, pooled: int) -> tuple[Floats, Floats]:
+        """For some numbers of other requests on its replica, the chance that a request misses."""
+        goal, prompts, outputs = self.objective, self.mix.prompts, self.mix.outputs
+        longest_wait_s = min(goal.ttft_s, goal.latency_s)
+        ends_per_s = self.saturation_load / self.work_s
+        waits_s = np.concatenate([np.zeros(24), np.linspace(0, 2 * longest_wait_s, 13)[1:]])
+        beside = np.concatenate([np.linspace(0, 1, 24) ** 1.5, np.ones(12)]) * (self._slots - 1)
+        crowds = beside + waits_s * ends_per_s
+
+        # Axes from here on: crowd, prompt length, output length.
+        beside, waits_s = beside[:, None, None], waits_s[:, None, None]
+        gaps = np.maximum(outputs.tokens - 1, 1e-9)
+        ttft_s = waits_s + self.lone_latencies_s()[0]
+        allowed_s = gaps * goal.tpot_s
+        if goal.latency_s < math.inf:
+            allowed_s = np.minimum(allowed_s, goal.latency_s - ttft_s)
+        spare_s = allowed_s - gaps * self._decode_step_s(beside + 1, self.mix.context_tokens)
+
+        # The prompts that join its steps are a Poisson sum, close to a gamma distribution.
+        token_s = self.profile.per_prompt_token_s * self.mix.uncached_share
+        joining = beside * gaps / outputs.mean * prompts.mean**2 / prompts.mean_square
+        scale_s = token_s * prompts.mean_square / prompts.mean + 1e-12
+        # With no other replica to turn to, a long step gathers more prompts for the next one.
+        prefilling = self._load_with(beside + 1) * token_s * prompts.mean / self.work_s
+        bunching = 1 + prefilling / (1 - prefilling) * 2 / pooled
+        shape, scale = joining / bunching + 1e-12, scale_s * bunching
+        is_slowed = gammaincc(shape, np.maximum(spare_s, 0) / scale)
+        fullest_s = gaps * self.profile.per_prompt_token_s * self.profile.max_batch_tokens
+        misses = np.where(ttft_s > goal.ttft_s, 1, is_slowed * (spare_s < fullest_s))
+        return crowds, misses @ outputs.shares @ prompts.shares
+
+    def _prompt_queue_misses(self, load: float, pooled: int) -> float:
+        profile, prompts = self.profile, self.mix.prompts
+        rate = load / self.work_s
+        running = min(rate * self.mix.outputs.mean * profile.base_s / (1 - load), self._slots)
+        step_s = float(self._decode_step_s(running, self.mix.context_tokens))
+        token_s = profile.per_prompt_token_s + step_s / max(profile.max_batch_tokens - running, 1)
+        busy = rate * token_s * prompts.mean * self.mix.uncached_share
+        if busy >= 1:
+            return 1.0
+        residual_s = token_s * self.mix.uncached_share * prompts.mean_square / (2 * prompts.mean)
+        mean_wait_s = residual_s / (1 - busy + _ROUTING_RELIEF * (1 - 1 / pooled))
+        limit_s = min(self.objective.ttft_s, self.objective.latency_s)
+        spare_s = limit_s - self._prompts * token_s - step_s - residual_s / 2 * busy
+        in_time_alone = self._prompts * profile.per_prompt_token_s < limit_s
+        waits = busy * np.exp(-np.maximum(spare_s, 0) / mean_wait_s)
+        return float(prompts.shares @ (waits * in_time_alone))

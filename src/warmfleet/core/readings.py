@@ -1,0 +1,92 @@
+"""The samples of a pool's engines as one table: a row a replica, a column a number.
+
+A week of replay holds a million samples, so the decision works on whole columns. In the table,
+NaN is a number that the engine does not report and infinity is one that it garbled.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfleet.core.samples import EngineSample, Histogram
+
+Floats = NDArray[np.float64]
+
+GAUGES = ("at_s", "running", "waiting", "kv_use", "kv_tokens")
+COUNTERS = (
+    "finished", "steps", "prompt_tokens", "cached_tokens", "output_tokens",
+    "prefill_s", "decode_s", "decode_gaps", "queue_s", "queue_waits",
+)  # fmt: skip
+HISTOGRAMS = ("ttft_s", "tpot_s", "latency_s", "prompt_lengths", "output_lengths", "step_tokens")
+
+AT_S, RUNNING, WAITING, KV_USE, KV_TOKENS = range(len(GAUGES))
+(
+    FINISHED, STEPS, PROMPT_TOKENS, CACHED_TOKENS, OUTPUT_TOKENS,
+    PREFILL_S, DECODE_S, DECODE_GAPS, QUEUE_S, QUEUE_WAITS,
+) = range(len(GAUGES), len(GAUGES) + len(COUNTERS))  # fmt: skip
+FIRST_COUNTER = FINISHED
+TTFT, TPOT, LATENCY, PROMPT_LENGTHS, OUTPUT_LENGTHS, STEP_TOKENS = range(len(HISTOGRAMS))
+
+_ABSURD = 1e16  # no engine counts this far, and floats stop counting in ones soon after
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the histograms lie. Each takes a column an edge, then its count, then its total."""
+
+    edges: tuple[tuple[float, ...], ...]
+
+    @cached_property
+    def spans(self) -> tuple[slice, ...]:
+        widths = (len(edges) + 2 for edges in self.edges)
+        bounds = accumulate(widths, initial=len(GAUGES) + len(COUNTERS))
+        return tuple(slice(start, stop) for start, stop in pairwise(bounds))
+
+    @property
+    def width(self) -> int:
+        return int(self.spans[-1].stop)
+
+    def histogram(self, row: Sequence[float], which: int) -> Histogram | None:
+        """One histogram of a row, if it holds any observation."""
+        *at_most, count, total = row[self.spans[which]]
+        if count > 0 and not math.isnan(total + sum(at_most)):
+            return Histogram(self.edges[which], tuple(at_most), count, total)
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class Readings:
+    ids: tuple[str, ...]
+    values: Floats
+    layout: Layout
+
+    @classmethod
+    def of(cls, samples: Mapping[str, EngineSample]) -> "Readings":
+        layout = Layout(tuple(_common_edges(samples, name) for name in HISTOGRAMS))
+        rows = [_row(sample, layout) for sample in samples.values()]
+        return cls(tuple(samples), np.array(rows).reshape(len(rows), layout.width), layout)
+
+
+def _common_edges(samples: Mapping[str, EngineSample], name: str) -> tuple[float, ...]:
+    """Replicas differ in their buckets during an upgrade. The shared edges are exact for all."""
+    histograms = (getattr(sample, name) for sample in samples.values())
+    edge_sets = [set(histogram.edges) for histogram in histograms if histogram]
+    return tuple(sorted(set.intersection(*edge_sets))) if edge_sets else ()
+
+
+def _row(sample: EngineSample, layout: Layout) -> list[float]:
+    cells: list[float | None] = [getattr(sample, name) for name in GAUGES + COUNTERS]
+    for name, edges in zip(HISTOGRAMS, layout.edges, strict=True):
+        if histogram := getattr(sample, name):
+            at_most = dict(zip(histogram.edges, histogram.at_most, strict=True))
+            cells += [*(at_most[edge] for edge in edges), histogram.count, histogram.total]
+        else:
+            cells += [None] * (len(edges) + 2)
+    return [
+        math.nan if cell is None else cell if 0 <= cell < _ABSURD else math.inf for cell in cells
+    ]

@@ -1,0 +1,273 @@
+"""The compiled request-level model: continuous batching, chunked prefill and KV limits.
+
+It schedules exactly as `emulator/engine.py` does, and a test holds the two equal. Read that one
+first; this one keeps running sums and linked lists (see `records.py`) to make a step cost O(1).
+"""
+
+import math
+
+from warmfleet.core import objective, readings, routing
+from warmfleet.core.profile import Profile
+from warmfleet.core.readings import Floats
+from warmfleet.replay.compiling import compiled, inlined
+from warmfleet.replay.counters import observe
+from warmfleet.replay.records import NONE, WHEEL_STEPS, Record, Records
+
+CLIENT_PATIENCE_S = 60.0  # for a first token
+
+_step_s = inlined(Profile.step_s)
+_least_loaded = inlined(routing.least_loaded)
+_is_met = inlined(objective.is_met)
+_time_per_output_token_s = inlined(objective.time_per_output_token_s)
+
+
+@compiled
+def serve(
+    worlds: Records,
+    engines: Records,
+    counters: Floats,
+    jobs: Records,
+    ready_slots: Records,
+    live_slots: Records,
+    in_flight: Records,
+    time_s: Floats,
+    prompt_tokens: Records,
+    output_tokens: Records,
+    is_scored: Records,
+    until_s: float,
+) -> None:
+    """Route each request as it arrives, then run every live engine up to `until_s`.
+
+    `jobs` must have a free record for each request. `in_flight` is scratch space.
+    """
+    world = worlds[0]
+    for request, now_s in enumerate(time_s):
+        for index, slot in enumerate(ready_slots):
+            if engines[slot].step_ends_s <= now_s:
+                _advance(world, engines[slot], counters[slot], jobs, now_s)
+            in_flight[index] = engines[slot].in_flight
+        turn = world.offered
+        world.offered += 1
+        prompt, output = max(prompt_tokens[request], 1), max(output_tokens[request], 1)
+        if len(ready_slots) == 0 or prompt + output > world.kv_tokens:
+            world.missed += 1
+            continue
+        new = world.free_job
+        job = jobs[new]
+        world.free_job = job.next
+        job.arrived_s, job.is_scored = now_s, is_scored[request]
+        job.prompt_tokens, job.output_tokens, job.generated = prompt, output, 0
+        engine = engines[ready_slots[_least_loaded(in_flight, len(ready_slots), turn)]]
+        _enqueue(engine, jobs, new)
+        if engine.step_ends_s == math.inf:
+            _begin_step(world, engine, jobs, now_s)
+    for slot in live_slots:
+        _advance(world, engines[slot], counters[slot], jobs, until_s)
+
+
+@inlined
+def _advance(world: Record, engine: Record, counters: Floats, jobs: Records, now_s: float) -> None:
+    while engine.step_ends_s <= now_s:
+        _end_step(world, engine, counters, jobs)
+        _begin_step(world, engine, jobs, engine.step_ends_s)
+
+
+@inlined
+def _enqueue(engine: Record, jobs: Records, index: int) -> None:
+    jobs[index].next = NONE
+    if engine.waiting == NONE:
+        engine.waiting = index
+    else:
+        jobs[engine.waiting_tail].next = index
+    engine.waiting_tail = index
+    engine.in_flight += 1
+
+
+@inlined
+def _release(world: Record, engine: Record, jobs: Records, index: int) -> None:
+    jobs[index].next = world.free_job
+    world.free_job = index
+    engine.in_flight -= 1
+
+
+@inlined
+def _begin_step(world: Record, engine: Record, jobs: Records, now_s: float) -> None:
+    if engine.in_flight > engine.decoding:
+        _drop_abandoned(world, engine, jobs, now_s)
+    if engine.in_flight == 0:
+        engine.step_ends_s, engine.idle_since_s = math.inf, now_s
+        return
+    has_evicted = False
+    while _free_kv_tokens(world, engine) < 0:
+        _evict_newest(engine, jobs)
+        has_evicted = True
+    tokens = engine.decoding
+    while tokens < world.max_batch_tokens:
+        if engine.prefilling == NONE and (has_evicted or not _admit(world, engine, jobs, now_s)):
+            break
+        chunk = min(engine.to_prefill, world.max_batch_tokens - tokens)
+        tokens += chunk
+        engine.to_prefill -= chunk
+        if engine.to_prefill == 0:
+            jobs[engine.prefilling].next = engine.prefilled
+            engine.prefilled, engine.prefilling = engine.prefilling, NONE
+    engine.step_tokens = tokens
+    engine.step_s = _step_s(world, tokens - engine.decoding, engine.decoding, engine.context_tokens)
+    engine.step_ends_s = now_s + engine.step_s
+
+
+@inlined
+def _free_kv_tokens(world: Record, engine: Record) -> int:
+    free_tokens: int = world.kv_tokens - engine.kv_used_tokens - engine.running
+    return free_tokens
+
+
+@inlined
+def _is_abandoned(job: Record, now_s: float) -> bool:
+    is_abandoned: bool = job.generated == 0 and now_s - job.arrived_s >= CLIENT_PATIENCE_S
+    return is_abandoned
+
+
+@inlined
+def _drop_abandoned(world: Record, engine: Record, jobs: Records, now_s: float) -> None:
+    if engine.prefilling != NONE and _is_abandoned(jobs[engine.prefilling], now_s):
+        _evict_newest(engine, jobs)
+    # Evicted jobs that have had a token come first; behind them the oldest give up first.
+    previous, index = NONE, engine.waiting
+    while index != NONE and jobs[index].generated > 0:
+        previous, index = index, jobs[index].next
+    while index != NONE and _is_abandoned(jobs[index], now_s):
+        following = jobs[index].next
+        if previous == NONE:
+            engine.waiting = following
+        else:
+            jobs[previous].next = following
+        if following == NONE:
+            engine.waiting_tail = previous
+        _release(world, engine, jobs, index)
+        world.missed += 1
+        index = following
+
+
+@inlined
+def _admit(world: Record, engine: Record, jobs: Records, now_s: float) -> bool:
+    if engine.waiting == NONE or engine.running >= world.max_sequences:
+        return False
+    job = jobs[engine.waiting]
+    context_tokens = job.prompt_tokens + job.generated
+    if context_tokens >= _free_kv_tokens(world, engine):
+        return False
+    if job.generated == 0:
+        job.scheduled_s = now_s
+    engine.prefilling, engine.waiting = engine.waiting, job.next
+    engine.to_prefill = context_tokens
+    engine.kv_used_tokens += context_tokens
+    engine.running += 1
+    engine.admissions += 1
+    job.admission = engine.admissions
+    return True
+
+
+@inlined
+def _evict_newest(engine: Record, jobs: Records) -> None:
+    index = engine.prefilling
+    engine.prefilling = NONE
+    if index == NONE:
+        index = _take_newest_decoding(engine, jobs)
+    job = jobs[index]
+    engine.kv_used_tokens -= job.prompt_tokens + job.generated
+    engine.running -= 1
+    if engine.waiting == NONE:
+        engine.waiting_tail = index
+    job.next, engine.waiting = engine.waiting, index
+
+
+@inlined
+def _take_newest_decoding(engine: Record, jobs: Records) -> int:
+    newest = before_newest = NONE
+    for spoke in range(WHEEL_STEPS):
+        previous, index = NONE, engine.wheel[spoke]
+        while index != NONE:
+            if newest == NONE or jobs[index].admission > jobs[newest].admission:
+                newest, before_newest = index, previous
+            previous, index = index, jobs[index].next
+    job = jobs[newest]
+    job.generated = job.output_tokens - (job.last_step - engine.steps)
+    _stop_decoding(engine, jobs, before_newest, newest)
+    return newest
+
+
+@inlined
+def _stop_decoding(engine: Record, jobs: Records, previous: int, index: int) -> None:
+    job = jobs[index]
+    if previous == NONE:
+        engine.wheel[job.last_step % WHEEL_STEPS] = job.next
+    else:
+        jobs[previous].next = job.next
+    engine.decoding -= 1
+    engine.context_tokens -= job.prompt_tokens + job.generated
+
+
+@inlined
+def _end_step(world: Record, engine: Record, counters: Floats, jobs: Records) -> None:
+    engine.steps += 1
+    engine.context_tokens += engine.decoding
+    engine.kv_used_tokens += engine.decoding
+    counters[readings.OUTPUT_TOKENS] += engine.decoding
+    counters[readings.DECODE_GAPS] += engine.decoding
+    counters[readings.DECODE_S] += engine.decoding * engine.step_s
+    observe(counters, readings.STEP_TOKENS, float(engine.step_tokens))
+    while engine.prefilled != NONE:
+        index = engine.prefilled
+        engine.prefilled = jobs[index].next
+        _start_decoding(engine, counters, jobs, index)
+    previous, index = NONE, engine.wheel[engine.steps % WHEEL_STEPS]
+    while index != NONE:
+        following = jobs[index].next
+        if jobs[index].last_step == engine.steps:
+            jobs[index].generated = jobs[index].output_tokens
+            _stop_decoding(engine, jobs, previous, index)
+            _finish(world, engine, counters, jobs[index])
+            _release(world, engine, jobs, index)
+        else:
+            previous = index
+        index = following
+
+
+@inlined
+def _start_decoding(engine: Record, counters: Floats, jobs: Records, index: int) -> None:
+    job = jobs[index]
+    if job.generated == 0:
+        job.first_token_s = engine.step_ends_s
+        counters[readings.PROMPT_TOKENS] += job.prompt_tokens
+        observe(counters, readings.TTFT, job.first_token_s - job.arrived_s)
+    counters[readings.OUTPUT_TOKENS] += 1
+    job.generated += 1
+    job.last_step = engine.steps + job.output_tokens - job.generated
+    spoke = job.last_step % WHEEL_STEPS
+    job.next, engine.wheel[spoke] = engine.wheel[spoke], index
+    engine.decoding += 1
+    engine.context_tokens += job.prompt_tokens + job.generated
+    engine.kv_used_tokens += 1
+
+
+@inlined
+def _finish(world: Record, engine: Record, counters: Floats, job: Record) -> None:
+    engine.running -= 1
+    engine.kv_used_tokens -= job.prompt_tokens + job.output_tokens
+    ttft_s, latency_s = job.first_token_s - job.arrived_s, engine.step_ends_s - job.arrived_s
+    tpot_s = _time_per_output_token_s(ttft_s, latency_s, job.output_tokens)
+    limits_s = (min(world.ttft_s, CLIENT_PATIENCE_S), world.tpot_s, world.latency_s)
+    if _is_met(ttft_s, tpot_s, latency_s, limits_s):
+        world.met += 1
+        world.scored_met += job.is_scored
+    else:
+        world.missed += 1
+    counters[readings.FINISHED] += 1
+    counters[readings.QUEUE_WAITS] += 1
+    counters[readings.QUEUE_S] += job.scheduled_s - job.arrived_s
+    counters[readings.PREFILL_S] += job.first_token_s - job.scheduled_s
+    observe(counters, readings.TPOT, tpot_s)
+    observe(counters, readings.LATENCY, latency_s)
+    observe(counters, readings.PROMPT_LENGTHS, float(job.prompt_tokens))
+    observe(counters, readings.OUTPUT_LENGTHS, float(job.output_tokens))
