@@ -1,0 +1,173 @@
+"""One request on one connection to a replica, and the reply on its way to the client.
+
+The handler's task wakes twice at most: to send a stream's head, and at the end. In between, each
+piece goes from the replica's socket to the client's inside one callback.
+"""
+
+import asyncio
+import contextlib
+from time import monotonic
+
+from aiohttp import HttpVersion11, web
+
+from warmfleet.gateway import headers
+from warmfleet.gateway.api import ApiError, Call
+from warmfleet.gateway.replies import EventReader, Reply, read_whole
+from warmfleet.gateway.upstream import Connection
+
+FIRST_TOKEN_TIMEOUT_S = 300.0
+STALL_TIMEOUT_S = 60.0
+WHOLE_REPLY_TIMEOUT_S = 3600.0
+MAX_REPLY_BYTES = 256 * 2**20
+MAX_UNSENT_BYTES = 2**16  # where the event loop, too, starts to hold a writer back
+
+
+class Exchange:
+    """After `run`, returned or cancelled, the public attributes say how it went."""
+
+    def __init__(self, request: web.BaseRequest, call: Call, arrived_s: float) -> None:
+        self.reply = Reply()
+        self.status = 0  # until the replica sends one
+        self.error: ApiError | None = None  # why the gateway had to end it
+        self.unheard = False  # the connection ended before any byte of a reply
+
+        self._request = request
+        self._call = call
+        self._started_s = arrived_s  # moves on by the time a slow client holds the stream up
+        self._heard_s = monotonic()
+        self._connection: Connection | None = None
+        self._headers: headers.Headers = ()
+        self._events: EventReader | None = None
+        self._held = bytearray()  # a reply in one piece, or a stream until its head is sent
+        self._client: asyncio.Transport | None = None  # set once that head is sent
+        self._chunked = request.version >= HttpVersion11
+        self._catching_up: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def elapsed_s(self) -> float:
+        """Since arrival, without the time spent waiting for the client to read."""
+        return (self._heard_s if self._catching_up else monotonic()) - self._started_s
+
+    async def run(self, connection: Connection, message: bytes) -> web.StreamResponse:
+        self._connection = connection
+        try:
+            connection.send(message, self)
+            await self._changed.wait()
+            if self._events is not None:
+                return await self._stream()
+        finally:
+            self._hang_up()
+        if self.error:
+            return self.error.as_response()
+        if self.status < 300:
+            read_whole(self._held, self.reply, self.elapsed_s)
+        sent = headers.for_client(self._headers)
+        return web.Response(status=self.status, headers=sent, body=self._held)
+
+    def cut(self, error: ApiError) -> None:
+        """End the exchange from this side."""
+        if self._connection is not None:
+            self._hang_up()
+            self._end(error)
+
+    def check_progress(self, now_s: float) -> None:
+        if self._catching_up or self.reply.first_token_s is not None:
+            limit_s = STALL_TIMEOUT_S
+        else:
+            limit_s = FIRST_TOKEN_TIMEOUT_S if self._call.streamed else WHOLE_REPLY_TIMEOUT_S
+        if now_s - self._heard_s <= limit_s:
+            return
+        if self._catching_up and self._client:
+            self._client.abort()  # from here on it is a client that left
+        else:
+            self.cut(ApiError(504, "replica_stalled", f"The replica was silent for {limit_s:g} s."))
+
+    # Called by the connection.
+
+    def on_head(self, status: int, received: headers.Headers) -> None:
+        self.status = status
+        self._headers = received
+        content_type = headers.value_of(b"content-type", received)
+        if status == 200 and content_type.startswith(b"text/event-stream"):
+            call = self._call
+            self._events = EventReader(
+                self.reply, choices=call.choices, hides_usage=call.hides_usage
+            )
+            self._changed.set()
+
+    def on_data(self, data: bytes) -> None:
+        self._heard_s = now_s = monotonic()
+        if self._events is None:
+            self._held += data
+            if len(self._held) > MAX_REPLY_BYTES:
+                self.cut(ApiError(502, "reply_too_large", "The replica's reply is too large."))
+        elif passed := self._events.feed(data, now_s - self._started_s):
+            self._pass_on(passed)
+        elif self._events.overfull:
+            self.cut(ApiError(502, "reply_too_large", "An event of the stream is too large."))
+
+    def on_end(self, complete: bool) -> None:
+        self.unheard = self._connection is not None and not self._connection.heard
+        self._connection = None
+        if complete and self._events is not None:
+            self._pass_on(self._events.finish(self.elapsed_s))
+            complete = self.reply.finished_s is not None
+        if complete:
+            self._end(None)
+        else:
+            self._end(ApiError(502, "replica_failed", "The replica broke off its reply."))
+
+    def _end(self, error: ApiError | None) -> None:
+        if self._events is None:
+            self.error = error
+        elif error and not self._events.closed:
+            self.error = error
+            self._pass_on(error.as_event(self._call.route, self._events.events))
+        self._changed.set()
+
+    def _hang_up(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    async def _stream(self) -> web.StreamResponse:
+        response = web.StreamResponse(headers=headers.for_client(self._headers))
+        if not self._chunked:
+            response.force_close()  # only the close can tell an HTTP/1.0 client of the end
+        try:
+            await response.prepare(self._request)
+        except ConnectionError:
+            return response
+        self._client = self._request.transport
+        self._pass_on(bytes(self._held))
+        self._held.clear()
+        if self._connection is not None:
+            self._changed.clear()
+            await self._changed.wait()
+        return response
+
+    def _pass_on(self, data: bytes) -> None:
+        client = self._client
+        if client is None:
+            self._held += data
+        elif data and not client.is_closing():
+            # Past aiohttp's writer, whose coroutine would cost a task switch for every piece.
+            client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+            if client.get_write_buffer_size() > MAX_UNSENT_BYTES:
+                self._hold_back()
+
+    def _hold_back(self) -> None:
+        if self._connection is not None and self._catching_up is None:
+            self._connection.transport.pause_reading()
+            self._catching_up = asyncio.create_task(self._resume_when_read())
+
+    async def _resume_when_read(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            await self._request.writer.drain()
+        now_s = monotonic()
+        self._started_s += now_s - self._heard_s
+        self._heard_s = now_s
+        self._catching_up = None
+        if self._connection is not None:
+            self._connection.transport.resume_reading()

@@ -1,0 +1,203 @@
+"""What a reply says about itself: its first token, its usage, and whether it finished.
+
+A stream is passed on in whole events, so that an error can always follow what was sent. Events
+are parsed up to the first token. After that, one search finds the few that still say something.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from warmfleet.gateway.api import split_object
+
+MAX_EVENT_BYTES = 16 * 2**20
+
+
+@dataclass(slots=True)
+class Reply:
+    """What is known of a reply so far. Times count from the request's arrival."""
+
+    first_token_s: float | None = None  # reasoning included
+    first_answer_s: float | None = None  # the first token that is not reasoning
+    finished_s: float | None = None
+    failed: bool = False  # the engine reported an error or an abort inside a 200 reply
+    choices: int = 0  # that have finished
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    token_events: int = 0  # stands in for output_tokens when no usage comes
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    input_tokens: int | None = None  # the Responses API's names
+    output_tokens: int | None = None
+
+
+class _Delta(msgspec.Struct):
+    content: Any = None
+    refusal: Any = None
+    tool_calls: Any = None
+    function_call: Any = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+
+
+class _Choice(msgspec.Struct):
+    text: Any = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+
+class _Message(msgspec.Struct):
+    """A whole reply or one event, of any route."""
+
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    type: str | None = None  # this and the rest belong to the Responses API
+    status: Any = None
+    delta: Any = None
+    response: "_Message | None" = None
+
+
+_decode_message = msgspec.json.Decoder(_Message).decode
+_NO_DELTA = _Delta()
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+
+# A quote inside a JSON string is escaped, so generated text cannot pass for one of these keys.
+_ENDING = rb'usage"\s*:\s*\{|finish_reason"\s*:\s*"|error"|response\.(?:completed|incomplete|fail)'
+_ANSWER = (
+    rb'(?:content|text|refusal)"\s*:\s*"[^"]|tool_calls"\s*:\s*\[\s*\{|function_call"\s*:\s*\{'
+    rb"|response\.(?!reasoning)"
+)
+_find_anything = re.compile(b"").search
+_find_answer_or_ending = re.compile(rb'"(?:%b|%b)' % (_ENDING, _ANSWER)).search
+_find_ending = re.compile(rb'"(?:%b)' % _ENDING).search
+_find_event_end = re.compile(rb"\n\r?\n").search
+_EVENT_ENDS = (b"\n\n", b"\n\r\n")
+
+
+def read_whole(body: bytearray, reply: Reply, elapsed_s: float) -> None:
+    """Take note of a reply that was not streamed."""
+    reply.finished_s = elapsed_s
+    if message := _parse(body):
+        _note_ending(message, reply)
+
+
+class EventReader:
+    """Takes note of a stream of server-sent events, however it is cut into pieces."""
+
+    def __init__(self, reply: Reply, *, choices: int, hides_usage: bool) -> None:
+        self.closed = False  # the engine has sent its last event
+        self.events = 0
+        self._reply = reply
+        self._choices = choices
+        self._hides_usage = hides_usage
+        self._partial = bytearray()
+        self._find_notable = _find_anything
+
+    @property
+    def overfull(self) -> bool:
+        return len(self._partial) > MAX_EVENT_BYTES
+
+    def feed(self, data: bytes, elapsed_s: float) -> bytes:
+        """The bytes to pass on to the client; empty until an event is whole."""
+        if not self._partial and data.endswith(_EVENT_ENDS) and self._is_plain(data):
+            self._count_tokens(data.count(b"\n\n") or data.count(b"\n\r\n"))
+            return data
+
+        partial = self._partial
+        searched = max(len(partial) - 2, 0)  # a blank line may straddle two pieces
+        partial += data
+        start, passed = 0, []
+        while end := _find_event_end(partial, searched):
+            passed.append(self._read_event(bytes(partial[start : end.end()]), elapsed_s))
+            start = searched = end.end()
+        del partial[:start]
+        return b"".join(passed)
+
+    def finish(self, elapsed_s: float) -> bytes:
+        """At the orderly end of the body: a last event that lacks its blank line, if it is one."""
+        rest = self._read_event(bytes(self._partial), elapsed_s) if self._partial else b""
+        return rest if self.closed else b""
+
+    def _is_plain(self, data: bytes) -> bool:
+        return not self._find_notable(data) and b"[DONE]" not in data
+
+    def _count_tokens(self, events: int) -> None:
+        self.events += events
+        self._reply.token_events += events
+
+    def _read_event(self, event: bytes, elapsed_s: float) -> bytes:
+        if self._is_plain(event):
+            self._count_tokens(1)
+            return event
+        self.events += 1
+        reply = self._reply
+        data = b"\n".join([line[5:] for line in event.splitlines() if line.startswith(b"data:")])
+        message = _parse(data)
+        if message is None:
+            self.closed |= data.strip() == b"[DONE]"
+        else:
+            self._note_token(message, elapsed_s)
+            _note_ending(message.response or message, reply)
+            reply.failed |= message.type in ("error", "response.failed")
+            self.closed |= message.type in (*_LAST_EVENTS, "error") or bool(message.error)
+
+        # With several choices the reply ends with the last; usage and [DONE] only trail it.
+        if (self.closed and reply.finished_s is None) or (
+            message and message.choices and reply.choices >= self._choices
+        ):
+            reply.finished_s = elapsed_s
+        if message and message.usage and self._hides_usage:
+            return _without_usage(data) if message.choices or message.error else b""
+        return event
+
+    def _note_token(self, message: _Message, elapsed_s: float) -> None:
+        thinks = answers = False
+        if message.delta and message.type:
+            thinks = message.type.startswith("response.reasoning")
+            answers = not thinks
+        for choice in message.choices or ():
+            delta = choice.delta or _NO_DELTA
+            thinks |= bool(delta.reasoning or delta.reasoning_content)
+            answers |= any(
+                (choice.text, delta.content, delta.tool_calls, delta.function_call, delta.refusal)
+            )
+
+        reply = self._reply
+        reply.token_events += thinks or answers
+        if (thinks or answers) and reply.first_token_s is None:
+            reply.first_token_s = elapsed_s
+            self._find_notable = _find_answer_or_ending
+        if answers and reply.first_answer_s is None:
+            reply.first_answer_s = elapsed_s
+            self._find_notable = _find_ending
+
+
+def _parse(data: bytes | bytearray) -> _Message | None:
+    """None for what the gateway does not understand, which is still the client's to read."""
+    try:
+        return _decode_message(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+
+
+def _note_ending(message: _Message, reply: Reply) -> None:
+    reasons = [choice.finish_reason for choice in message.choices or () if choice.finish_reason]
+    reply.choices += len(reasons)
+    if message.error or message.status == "failed" or "abort" in reasons or "error" in reasons:
+        reply.failed = True
+    if usage := message.usage:
+        reply.prompt_tokens = usage.prompt_tokens or usage.input_tokens or 0
+        reply.output_tokens = usage.completion_tokens or usage.output_tokens or 0
+
+
+def _without_usage(data: bytes) -> bytes:
+    """llama.cpp puts a completion's usage on the finish chunk, which the client still needs."""
+    fields = split_object(data.replace(b"\n", b" "))
+    del fields["usage"]
+    return b"data: %b\n\n" % msgspec.json.encode(fields)

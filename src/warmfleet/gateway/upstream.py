@@ -1,0 +1,193 @@
+"""HTTP/1.1 to a replica. Reply bytes reach their receiver by callback, with no task in between."""
+
+import asyncio
+import functools
+import ssl
+import time
+from typing import Protocol, cast
+from urllib.parse import quote, urlsplit
+
+import httptools
+
+from warmfleet.gateway.headers import Headers, value_of
+
+CONNECT_TIMEOUT_S = 3.0
+MAX_IDLE_S = 2.0  # vLLM closes an idle connection after 5 s
+MAX_IDLE_CONNECTIONS = 4  # each holds one of llama.cpp's few HTTP threads
+MAX_HEAD_BYTES = 2**16
+
+
+class Receiver(Protocol):
+    def on_head(self, status: int, headers: Headers) -> None: ...
+
+    def on_data(self, data: bytes) -> None: ...
+
+    def on_end(self, complete: bool) -> None:
+        """The last call. From here on the connection is no longer the receiver's."""
+
+
+class Endpoint:
+    """A base URL and the idle connections to it."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        parts = urlsplit(url)
+        self._secure = parts.scheme == "https"
+        self._host = parts.hostname or ""
+        self._port = parts.port or (443 if self._secure else 80)
+        self._authority = parts.netloc.rpartition("@")[2].encode()
+        self._prefix = quote(parts.path.rstrip("/"), safe="/%:@=+,;").encode()
+        self._idle: dict[Connection, float] = {}  # since when; the newest is last
+        self._closed = False
+
+    def request(self, target: bytes, header_lines: bytes, body: bytes) -> bytes:
+        template = b"POST %b%b HTTP/1.1\r\nHost: %b\r\nContent-Length: %d\r\n%b\r\n%b"
+        return template % (self._prefix, target, self._authority, len(body), header_lines, body)
+
+    async def connect(self) -> "Connection":
+        """A new connection. Raises OSError, of which a timeout and a bad certificate are kinds."""
+        async with asyncio.timeout(CONNECT_TIMEOUT_S):
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: Connection(self),
+                self._host,
+                self._port,
+                ssl=_tls_context() if self._secure else None,
+            )
+        return connection
+
+    def take_idle(self) -> "Connection | None":
+        self.expire_idle(time.monotonic())
+        return self._idle.popitem()[0] if self._idle else None
+
+    def keep(self, connection: "Connection") -> None:
+        if self._closed or len(self._idle) >= MAX_IDLE_CONNECTIONS:
+            connection.close()
+        else:
+            self._idle[connection] = time.monotonic()
+
+    def forget(self, connection: "Connection") -> None:
+        self._idle.pop(connection, None)
+
+    def expire_idle(self, now_s: float) -> None:
+        for connection, since_s in list(self._idle.items()):
+            if now_s - since_s >= MAX_IDLE_S:
+                connection.close()
+
+    def close(self) -> None:
+        """Close the idle connections now, and the busy ones as their replies end."""
+        self._closed = True
+        for connection in list(self._idle):
+            connection.close()
+
+
+@functools.cache
+def _tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+class Connection(asyncio.Protocol):
+    """Carries one request at a time, and goes back to its endpoint after a complete reply."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._receiver: Receiver | None = None
+        self._body_parts: list[bytes] = []
+        self.on_body = self._body_parts.append  # the parser calls this without entering Python
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._await_reply()
+
+    def _await_reply(self) -> None:
+        self.heard = False  # whether any byte of the reply has come
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._head_bytes = 0
+        self._status = 0
+        self._in_body = self._complete = self._reusable = False
+
+    def send(self, request: bytes, receiver: Receiver) -> None:
+        self._await_reply()
+        if self.transport.is_closing():
+            receiver.on_end(complete=False)
+        else:
+            self._receiver = receiver
+            self.transport.write(request)
+
+    def close(self) -> None:
+        """Hang up, which makes an engine drop the request. The receiver hears nothing more."""
+        self._receiver = None
+        self._endpoint.forget(self)
+        self.transport.abort()
+
+    # Called by the event loop.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        receiver = self._receiver
+        if receiver is None or self._parser is None:
+            self.close()
+            return
+        garbled = False
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            garbled = True
+
+        if not self._in_body:
+            self.heard = True
+            if self._status:
+                self._in_body = True
+                receiver.on_head(self._status, self._headers)
+            else:
+                self._head_bytes += len(data)
+                garbled |= self._head_bytes > MAX_HEAD_BYTES
+        if parts := self._body_parts:
+            body = b"".join(parts)
+            parts.clear()
+            receiver.on_data(body)
+        if (self._complete or garbled) and self._receiver is receiver:
+            self._finish(receiver, garbled)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._endpoint.forget(self)
+        receiver, self._receiver = self._receiver, None
+        self._parser = None  # it points back here, and a cycle would wait for the collector
+        if receiver is not None:
+            framed = value_of(b"content-length", self._headers) or value_of(
+                b"transfer-encoding", self._headers
+            )
+            receiver.on_end(complete=self._in_body and not framed and exc is None)
+
+    def _finish(self, receiver: Receiver, garbled: bool) -> None:
+        # An engine may answer before it has read the request, whose rest would spoil the next.
+        if self._reusable and not garbled and not self.transport.get_write_buffer_size():
+            self._receiver = None
+            self.transport.resume_reading()
+            self._endpoint.keep(self)
+        else:
+            self.close()
+        receiver.on_end(self._complete)
+
+    # Called by the parser.
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise httptools.HttpParserError("a second reply to one request")
+        self._headers = []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._status:  # trailers are dropped
+            self._headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        assert self._parser is not None
+        if (status := self._parser.get_status_code()) >= 200:  # 1xx precedes the real reply
+            self._status = status
+
+    def on_message_complete(self) -> None:
+        assert self._parser is not None
+        if self._status:
+            self._complete = True
+            self._reusable = self._parser.should_keep_alive()
