@@ -1,0 +1,1 @@
+"""Where replicas live: local processes, or URLs that something else manages."""

@@ -1,0 +1,59 @@
+"""How many replicas may be started while starts keep failing. No I/O, and no clock."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from warmfleet.core.replicas import Replica, ReplicaState
+
+_LONGEST_DELAY_S = 300.0
+_FORGET_AFTER_S = 60.0
+
+
+@dataclass
+class Backoff:
+    """Counts rounds of failure: replicas that were ordered together and all die are one round."""
+
+    _rounds: int = 0
+    _round_at_s: float = -math.inf
+    _unsettled_at_s: float = -math.inf
+    _cause: str = ""
+
+    def record_failure(self, cause: str, ordered_at_s: float, now_s: float) -> None:
+        self._cause, self._unsettled_at_s = cause, now_s
+        if ordered_at_s >= self._round_at_s:
+            self._rounds += 1
+            self._round_at_s = now_s
+
+    def allow(self, wanted: int, replicas: Sequence[Replica], now_s: float) -> int:
+        """How many of the `wanted` starts may go ahead now."""
+        if wanted or any(replica.state is ReplicaState.STARTING for replica in replicas):
+            self._unsettled_at_s = now_s
+        elif now_s - self._unsettled_at_s >= _FORGET_AFTER_S:
+            # Not as soon as one is ready: an engine may die on its first request every time.
+            self._rounds, self._round_at_s = 0, -math.inf
+        trials = self._trials(replicas)
+        if self._rounds < 2 or ReplicaState.READY in trials:
+            return wanted
+        return 0 if trials or now_s < self._retry_at_s else min(wanted, 1)
+
+    def problem(self, replicas: Sequence[Replica], now_s: float) -> str | None:
+        trials = self._trials(replicas)
+        if not self._rounds:
+            return None
+        if self._rounds < 2 or ReplicaState.READY in trials:
+            return self._cause
+        if trials:
+            plan = "one trial replica is starting"
+        else:
+            plan = f"the next try is in {max(0, math.ceil(self._retry_at_s - now_s))} s"
+        return f"Crash loop: {self._rounds} failures in a row, and {plan}. {self._cause}"
+
+    @property
+    def _retry_at_s(self) -> float:
+        return self._round_at_s + min(2.0 ** min(self._rounds - 1, 30), _LONGEST_DELAY_S)
+
+    def _trials(self, replicas: Sequence[Replica]) -> set[ReplicaState]:
+        """The states of the replicas ordered since the last round."""
+        since = {replica.state for replica in replicas if replica.ordered_at_s >= self._round_at_s}
+        return since - {ReplicaState.DRAINING}

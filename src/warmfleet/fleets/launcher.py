@@ -1,0 +1,110 @@
+"""Turns a pool's `local` settings into running processes, and recognises them later."""
+
+import errno
+import hashlib
+import os
+import random
+import re
+import secrets
+import shutil
+import socket
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from warmfleet.config.fleet import LocalSettings
+from warmfleet.core.pool import Pool
+from warmfleet.errors import InputError
+from warmfleet.fleets.logs import Logs
+from warmfleet.fleets.processes import Group, Marker, find_groups, stop_groups
+
+HOST = "127.0.0.1"
+# An engine may bind minutes after its port was chosen. These lie below the ports that the kernel
+# gives to outgoing connections, so none is taken by one in the meantime.
+_PORTS = range(20_000, 30_000)
+
+
+class Launcher:
+    def __init__(
+        self, pool: Pool, settings: LocalSettings, directory: Path, state_dir: Path
+    ) -> None:
+        self.logs = Logs(state_dir)
+        self.recipe = _digest(settings.command, sorted(settings.env.items()))
+        self._settings = settings
+        self._directory = directory
+        self._owner, self._pool = _owner_key(state_dir), _pool_key(pool)
+        self._id_prefix = re.sub(r"[^A-Za-z0-9]+", "-", pool.model)[-40:].strip("-") or "replica"
+        # Last, so that `python` still means what it does in the operator's shell.
+        path = settings.env.get("PATH", os.environ.get("PATH", os.defpath))
+        self._path = f"{path}{os.pathsep}{Path(sys.executable).parent}"
+        self._check_program(pool)
+
+    def running(self) -> list[Group]:
+        """This pool's replicas in the process table."""
+        ours = (self._owner, self._pool)
+        return [group for group in find_groups() if (group.marker.owner, group.marker.pool) == ours]
+
+    def start(self, devices: Iterable[str], now_s: float) -> Iterator[Group]:
+        """Start a replica on each device. An OSError ends the series."""
+        markers = [group.marker for group in find_groups()]
+        self.logs.prune({marker.id for marker in markers})
+        promised_ports = {marker.port for marker in markers}
+        for device in devices:
+            port = _free_port(promised_ports)
+            promised_ports.add(port)
+            replica_id = f"{self._id_prefix}-{secrets.token_hex(4)}"
+            marker = Marker(self._owner, self._pool, self.recipe, replica_id, port, device, now_s)
+            command = [_fill(word, marker) for word in self._settings.command]
+            variables = {name: _fill(value, marker) for name, value in self._settings.env.items()}
+            environment = {**os.environ, **variables, "PATH": self._path}
+            with self.logs.open(replica_id) as log:
+                yield Group.start(marker, command, environment, self._directory, log)
+
+    def _check_program(self, pool: Pool) -> None:
+        program = self._settings.command[0]
+        if "/" in program:
+            program = str(self._directory / program)
+            fix = "check the path, and that the file is executable"
+        else:
+            fix = "install it, or give its full path"
+        if not shutil.which(program, path=self._path):
+            raise InputError(
+                f"models.{pool.model}.fleet.local.command, run in {self._directory}: "
+                f"there is no program {program!r}; {fix}"
+            )
+
+
+async def stop_strays(state_dir: Path, pools: Iterable[Pool]) -> list[str]:
+    """Stop the replicas left under `state_dir` by any but these local pools. Returns their ids."""
+    owner, kept = _owner_key(state_dir), {_pool_key(pool) for pool in pools}
+    ours = [group for group in find_groups() if group.marker.owner == owner]
+    strays = [group for group in ours if group.marker.pool not in kept]
+    await stop_groups(strays)
+    return [group.marker.id for group in strays]
+
+
+def _fill(text: str, marker: Marker) -> str:
+    # Not str.format: an argument may hold JSON.
+    return text.replace("{port}", str(marker.port)).replace("{device}", marker.device)
+
+
+def _free_port(promised: Collection[int]) -> int:
+    for port in random.sample(_PORTS, 1000):
+        if port not in promised:
+            with socket.socket() as probe, suppress(OSError):
+                probe.bind((HOST, port))
+                return port
+    raise OSError(errno.EADDRINUSE, f"no free port from {_PORTS[0]} to {_PORTS[-1]}")
+
+
+def _owner_key(state_dir: Path) -> str:
+    return _digest(str(state_dir.resolve()))
+
+
+def _pool_key(pool: Pool) -> str:
+    return _digest(pool.model, pool.name)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]

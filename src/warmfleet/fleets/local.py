@@ -1,0 +1,200 @@
+"""Replicas as processes on this machine.
+
+starting -> ready <-> unready      by health checks
+ready or unready <-> draining      by `resize`
+any -> signalled -> gone           shown as draining, but with no way back
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+
+from warmfleet.config.fleet import LocalSettings
+from warmfleet.core.pool import Pool
+from warmfleet.core.replicas import Replica, ReplicaState, plan_resize
+from warmfleet.fleets.backoff import Backoff
+from warmfleet.fleets.base import FleetView
+from warmfleet.fleets.health import Health, check_all
+from warmfleet.fleets.launcher import HOST, Launcher
+from warmfleet.fleets.processes import GRACE_S, Group, stop_groups
+
+_REPLACE_UNREADY_AFTER_S = 180
+
+
+@dataclass
+class _Member:
+    group: Group
+    url: str
+    health: Health
+    adopted: bool
+    has_started: bool = False
+    start_s: float | None = None
+    unready_since_s: float | None = None
+    draining_since_s: float | None = None
+    out_of_service: bool = False  # `observe` has shown it draining, so it gets no new request
+    signalled_at_s: float | None = None
+
+    @property
+    def state(self) -> ReplicaState:
+        if self.draining_since_s is not None or self.signalled_at_s is not None:
+            return ReplicaState.DRAINING
+        if not self.has_started:
+            return ReplicaState.STARTING
+        return ReplicaState.READY if self.unready_since_s is None else ReplicaState.UNREADY
+
+    def replica(self) -> Replica:
+        marker = self.group.marker
+        return Replica(marker.id, self.state, marker.ordered_at_s, self.start_s, self.url)
+
+    def stop(self, now_s: float) -> None:
+        self.signalled_at_s = now_s
+        self.group.terminate()
+
+
+class LocalFleet:
+    can_resize = True
+
+    def __init__(
+        self,
+        pool: Pool,
+        settings: LocalSettings,
+        directory: Path,
+        state_dir: Path,
+        session: aiohttp.ClientSession,
+    ) -> None:
+        self._settings = settings
+        self._session = session
+        self._launcher = Launcher(pool, settings, directory, state_dir)
+        self._backoff = Backoff()
+        self._members: dict[str, _Member] = {}
+        self._devices = list(settings.devices)  # in the order to try them
+        self._short_of_devices = 0
+        self._has_observed = False
+
+    async def observe(self, now_s: float) -> FleetView:
+        if not self._has_observed:
+            self._adopt(now_s)
+        healths = [member.health for member in self._unsignalled()]
+        await check_all(healths, wait_for_slow=not self._has_observed)
+        for member in self._unsignalled():
+            self._launcher.logs.trim(member.group.marker.id)
+            self._note_health(member, now_s)
+            if failure := self._failure(member, now_s):
+                self._give_up_on(member, failure, now_s)
+            member.out_of_service = member.state is ReplicaState.DRAINING
+        await self._remove_stopped(now_s)
+        self._has_observed = True
+        replicas = tuple(member.replica() for member in self._members.values())
+        return FleetView(replicas, tuple(self._problems(now_s)))
+
+    async def resize(self, desired: int, in_flight: Mapping[str, float], now_s: float) -> None:
+        if not self._has_observed:
+            await self.observe(now_s)
+        plan = plan_resize(self._replicas(), in_flight, desired)
+        for member in (self._members[replica_id] for replica_id in plan.resume):
+            member.draining_since_s, member.out_of_service = None, False
+        for member in (self._members[replica_id] for replica_id in plan.drain):
+            if member.has_started:
+                member.draining_since_s = now_s
+            else:
+                member.stop(now_s)
+        for member in self._unsignalled():
+            if member.out_of_service and member.draining_since_s is not None:
+                overdue = now_s - member.draining_since_s >= self._settings.drain_timeout_s
+                if overdue or in_flight.get(member.group.marker.id) == 0:
+                    member.stop(now_s)
+        self._start(self._backoff.allow(plan.start, self._replicas(), now_s), now_s)
+
+    async def close(self, stop_replicas: bool) -> None:
+        for member in self._members.values():
+            await member.health.close()
+        if stop_replicas:
+            await stop_groups([member.group for member in self._members.values()])
+
+    def _unsignalled(self) -> list[_Member]:
+        return [member for member in self._members.values() if member.signalled_at_s is None]
+
+    def _replicas(self) -> list[Replica]:
+        return [member.replica() for member in self._unsignalled()]
+
+    def _enrol(self, group: Group, *, adopted: bool) -> _Member:
+        url = f"http://{HOST}:{group.marker.port}"
+        health = Health(self._session, url + self._settings.health_path)
+        self._members[group.marker.id] = member = _Member(group, url, health, adopted)
+        return member
+
+    def _adopt(self, now_s: float) -> None:
+        for group in self._launcher.running():
+            member = self._enrol(group, adopted=True)
+            # One this old is not slow to start, and deserves the patience due to a busy replica.
+            member.has_started = self._start_is_overdue(member, now_s)
+            if group.is_stopping():
+                member.signalled_at_s = now_s
+
+    def _start(self, count: int, now_s: float) -> None:
+        held = {member.group.marker.device for member in self._members.values()}
+        free = [device for device in self._devices if device not in held]
+        devices = free[:count] if self._devices else [""] * count
+        self._short_of_devices = count - len(devices)
+        if not devices:
+            return
+        try:
+            for group in self._launcher.start(devices, now_s):
+                self._enrol(group, adopted=False)
+        except OSError as error:
+            self._backoff.record_failure(f"A replica could not be started: {error}.", now_s, now_s)
+
+    def _note_health(self, member: _Member, now_s: float) -> None:
+        if member.health.is_good:
+            if not member.has_started and not member.adopted:
+                member.start_s = now_s - member.group.marker.ordered_at_s
+            member.has_started, member.unready_since_s = True, None
+        elif member.has_started and member.unready_since_s is None:
+            member.unready_since_s = now_s
+
+    def _start_is_overdue(self, member: _Member, now_s: float) -> bool:
+        return now_s - member.group.marker.ordered_at_s >= self._settings.start_timeout_s
+
+    def _failure(self, member: _Member, now_s: float) -> str | None:
+        if not member.group.is_running():
+            code = self._launcher.logs.exit_code(member.group.marker.id)
+            return "ended" if code is None else f"exited with code {code}"
+        check = f"{member.health.url}: {member.health.last_failure}"
+        if not member.has_started and self._start_is_overdue(member, now_s):
+            timeout_s = self._settings.start_timeout_s
+            return f"was not ready within its start_timeout of {timeout_s:g} s ({check})"
+        since_s = member.unready_since_s
+        if since_s is not None and now_s - since_s >= _REPLACE_UNREADY_AFTER_S:
+            return f"failed its health check for {_REPLACE_UNREADY_AFTER_S} s ({check})"
+        return None
+
+    def _give_up_on(self, member: _Member, failure: str, now_s: float) -> None:
+        marker = member.group.marker
+        cause = f"Replica {marker.id} {failure}. {self._launcher.logs.last_words(marker.id)}"
+        self._backoff.record_failure(cause, marker.ordered_at_s, now_s)
+        self._devices.sort(key=lambda device: device == marker.device)  # it may be the fault
+        member.stop(now_s)
+
+    async def _remove_stopped(self, now_s: float) -> None:
+        for replica_id, member in list(self._members.items()):
+            if member.signalled_at_s is None:
+                continue
+            if member.group.sweep():
+                del self._members[replica_id]
+                await member.health.close()
+            elif now_s - member.signalled_at_s >= GRACE_S:
+                member.group.kill()
+
+    def _problems(self, now_s: float) -> Iterator[str]:
+        if problem := self._backoff.problem(self._replicas(), now_s):
+            yield problem
+        if self._short_of_devices:
+            yield f"Every entry of `devices` is in use, with {self._short_of_devices} more wanted."
+        for member in self._unsignalled():
+            marker = member.group.marker
+            if member.state is ReplicaState.UNREADY:
+                yield f"Replica {marker.id} fails its health check ({member.health.last_failure})."
+            if marker.recipe != self._launcher.recipe:
+                yield f"Replica {marker.id} keeps an earlier `command` or `env` until it is stopped."

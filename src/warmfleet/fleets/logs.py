@@ -1,0 +1,70 @@
+"""The output of local replicas: a file each, of bounded size and number.
+
+A replica writes straight to its file. Through a pipe, it would block or die with its controller.
+"""
+
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from warmfleet.fleets.processes import EXIT_NOTE
+
+_MAX_BYTES = 8 * 1024 * 1024
+_ENDED_LOGS_KEPT = 20
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_EXIT = re.compile(re.escape(EXIT_NOTE) + r"(\d+)\]")
+
+
+class Logs:
+    def __init__(self, state_dir: Path) -> None:
+        self._folder = state_dir / "logs"
+
+    def open(self, replica_id: str) -> IO[bytes]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return self._path(replica_id).open("ab")  # appending survives `trim`
+
+    def trim(self, replica_id: str) -> None:
+        """Move a full log's newest part to a second file, and empty it."""
+        path = self._path(replica_id)
+        with suppress(OSError):
+            if path.stat().st_size > _MAX_BYTES:
+                newest = _tail(path, _MAX_BYTES)
+                os.truncate(path, 0)
+                path.with_suffix(".old").write_bytes(newest)
+
+    def prune(self, running_ids: Collection[str]) -> None:
+        """Remove all but the newest logs of the replicas that have ended."""
+        with suppress(OSError):
+            ended = [path for path in self._folder.glob("*.log") if path.stem not in running_ids]
+            for path in sorted(ended, key=lambda path: -path.stat().st_mtime)[_ENDED_LOGS_KEPT:]:
+                path.with_suffix(".old").unlink(missing_ok=True)
+                path.unlink()
+
+    def exit_code(self, replica_id: str) -> int | None:
+        codes = [note[1] for note in map(_EXIT.fullmatch, self._last_lines(replica_id)) if note]
+        return int(codes[-1]) if codes else None
+
+    def last_words(self, replica_id: str) -> str:
+        """A sentence with the engine's last line of output, and where to read the rest."""
+        lines = [line for line in self._last_lines(replica_id) if not _EXIT.fullmatch(line)]
+        if not lines:
+            return "Its log holds nothing."
+        return f"The last line of {self._path(replica_id)} is {lines[-1][:300]!r}."
+
+    def _last_lines(self, replica_id: str) -> list[str]:
+        with suppress(OSError):
+            text = _tail(self._path(replica_id), 4096).decode(errors="replace")
+            return [line.strip() for line in _COLOUR.sub("", text).splitlines() if line.strip()]
+        return []
+
+    def _path(self, replica_id: str) -> Path:
+        return self._folder / f"{replica_id}.log"
+
+
+def _tail(path: Path, size: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - size))
+        return file.read(size)

@@ -1,0 +1,169 @@
+"""Engine processes that outlive their controller, and that the next one can find.
+
+The process table is the only record, so there is no moment at which a replica runs unrecorded and
+no file to lose. Engines rewrite their own title and environment; each therefore runs under a small
+shell that leads its process group and carries a `Marker` in its arguments.
+"""
+
+import asyncio
+import os
+import shlex
+import signal
+import subprocess
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Self
+
+import msgspec
+import psutil
+
+GRACE_S = 20  # from SIGTERM to SIGKILL
+EXIT_NOTE = "[the engine exited with code "
+
+# Neither the engine's command nor warmfleet's name is among the leader's arguments, so that a
+# search of the process table for either finds each process once, and never a leader.
+_LEADER_NAME = "fleet-replica"
+_TIMER_NAME = "stopping"
+# The leader ends its group however the engine ends, even if no controller is running by then.
+_LEADER = f"""
+eval "unset REPLICA_COMMAND; exec $REPLICA_COMMAND" &
+engine=$!
+stop() {{
+    trap '' TERM
+    /bin/sh -c 'command -p sleep {GRACE_S}; kill -s KILL 0' {_TIMER_NAME} &
+    wait $engine
+    kill -s KILL 0
+}}
+trap stop TERM
+wait $engine 2>/dev/null
+printf '\\n{EXIT_NOTE}%s]\\n' $?
+kill -s KILL 0
+"""
+
+
+class Marker(msgspec.Struct, frozen=True):
+    """All that a controller needs to adopt a replica. A new field needs a default."""
+
+    owner: str  # stands for the state directory
+    pool: str
+    recipe: str  # stands for the command and its variables
+    id: str
+    port: int
+    device: str
+    ordered_at_s: float
+
+
+class Group:
+    """A replica's process group."""
+
+    def __init__(
+        self, marker: Marker, leader: psutil.Process, child: subprocess.Popen[bytes] | None = None
+    ) -> None:
+        self.marker = marker
+        self._leader = leader
+        self._child = child
+
+    @classmethod
+    def start(
+        cls,
+        marker: Marker,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        directory: Path,
+        log: IO[bytes],
+    ) -> Self:
+        child = subprocess.Popen(
+            ["/bin/sh", "-c", _LEADER, _LEADER_NAME, msgspec.json.encode(marker)],
+            env={**environment, "REPLICA_COMMAND": shlex.join(command)},
+            cwd=directory,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        return cls(marker, psutil.Process(child.pid), child)
+
+    def is_running(self) -> bool:
+        return self._child.poll() is None if self._child else _is_alive(self._leader)
+
+    def is_stopping(self) -> bool:
+        """Whether it has had SIGTERM, perhaps from an earlier controller."""
+        with suppress(psutil.Error):
+            return any(_arguments(child)[3:] == [_TIMER_NAME] for child in self._leader.children())
+        return False
+
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def sweep(self) -> bool:
+        """Once the leader has ended, kill whatever it left. True when nothing remains."""
+        if self.is_running():
+            return False
+        if not self._signal(signal.SIGKILL):
+            return True
+        # A killed process holds its GPU until it has ended; a zombie holds nothing.
+        others = (each for each in psutil.process_iter() if _group_of(each) == self._leader.pid)
+        return not any(map(_is_alive, others))
+
+    def _signal(self, number: signal.Signals) -> bool:
+        # A pid is not reused while its group has members, so a new holder means ours is empty.
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process(self._leader.pid) != self._leader:
+                return False
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._leader.pid, number)
+            return True
+        return False
+
+
+def find_groups() -> list[Group]:
+    """This user's running replicas, whichever controller started them."""
+    groups = []
+    for pid in psutil.pids():
+        with suppress(psutil.Error, msgspec.DecodeError):
+            process = psutil.Process(pid)
+            # A leader's fork has the same arguments until it becomes the engine.
+            if _group_of(process) == pid and process.uids().real == os.getuid():
+                match _arguments(process):
+                    case [_, "-c", _, name, marker] if name == _LEADER_NAME:
+                        groups.append(Group(msgspec.json.decode(marker, type=Marker), process))
+    return groups
+
+
+async def stop_groups(groups: Collection[Group]) -> None:
+    """Stop them all, and wait until they are gone."""
+    for group in groups:
+        group.terminate()
+    await _wait_until_gone(groups)
+    for group in groups:
+        group.kill()
+    await _wait_until_gone(groups)
+
+
+async def _wait_until_gone(groups: Collection[Group]) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(GRACE_S):
+            while groups := [group for group in groups if not group.sweep()]:
+                await asyncio.sleep(0.02)
+
+
+def _arguments(process: psutil.Process) -> list[str]:
+    with suppress(psutil.Error):
+        return process.cmdline()
+    return []
+
+
+def _group_of(process: psutil.Process) -> int | None:
+    with suppress(OSError):
+        return os.getpgid(process.pid)
+    return None
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
