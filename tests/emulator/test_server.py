@@ -1,0 +1,298 @@
+import asyncio
+import io
+import math
+import signal
+import socket
+import sys
+import time
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import aiohttp
+import openai
+import pytest
+from aiohttp import web
+
+from warmfleet.core.profile import Profile
+from warmfleet.emulator.server import make_app, serve
+from warmfleet.errors import InputError
+from warmfleet.signals.scrape import ScrapeError, scrape
+
+FAST = Profile(0.0001, 0, 0, 0, max_sequences=8, max_batch_tokens=512, kv_tokens=2000)
+SLOW = replace(FAST, base_s=0.02, max_sequences=1)
+HELLO = [{"role": "user", "content": "say hello, please"}]
+EXACT = {"ignore_eos": True}
+
+# The client calls /v1/completions deprecated; vLLM serves it.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+
+@asynccontextmanager
+async def emulator(profile):
+    runner = web.AppRunner(make_app(profile, "chat"))
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+    try:
+        async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
+            yield client
+    finally:
+        await runner.cleanup()
+
+
+@pytest.fixture
+async def client():
+    async with emulator(FAST) as client:
+        yield client
+
+
+def root_of(client):
+    return str(client.base_url).removesuffix("/v1/")
+
+
+async def sample_when(url, condition=lambda _: True):
+    async with asyncio.timeout(20), aiohttp.ClientSession() as session:
+        while True:
+            try:
+                if condition(sample := await scrape(session, url, 5, time.monotonic)):
+                    return sample
+            except ScrapeError as error:
+                assert "Cannot connect" in str(error)
+            await asyncio.sleep(0.01)
+
+
+def chat(client, messages=HELLO, **options):
+    return client.chat.completions.create(model="chat", messages=messages, **options)
+
+
+async def test_a_chat_with_ignore_eos_has_exactly_max_tokens(client):
+    reply = await chat(client, max_tokens=5, max_completion_tokens=300, extra_body=EXACT)
+    (choice,) = reply.choices
+    assert (reply.object, choice.message.role) == ("chat.completion", "assistant")
+    assert (len(choice.message.content.split()), choice.finish_reason) == (300, "length")
+    assert reply.usage.to_dict() == {
+        "prompt_tokens": 4,
+        "completion_tokens": 300,
+        "total_tokens": 304,
+    }
+
+
+async def test_otherwise_the_prompt_decides_the_length(client):
+    async def length(text, **options):
+        reply = await chat(client, [{"role": "user", "content": text}], **options)
+        return reply.usage.completion_tokens, reply.choices[0].finish_reason
+
+    natural, reason = await length("one")
+    assert reason == "stop"
+    assert await length("one", max_tokens=999) == (natural, "stop") != await length("two")
+    assert await length("one", max_tokens=natural - 1) == (natural - 1, "length")
+    assert await length("one", extra_body={"min_tokens": 400}) == (400, "stop")
+
+
+async def test_a_chat_stream_is_role_tokens_then_usage(client):
+    stream = await chat(client, max_tokens=9, stream=True, stream_options={"include_usage": True})
+    role, *tokens, last = [chunk async for chunk in stream]
+    assert role.object == "chat.completion.chunk"
+    assert role.choices[0].delta.to_dict() == {"role": "assistant", "content": ""}
+    assert [chunk.choices[0].finish_reason for chunk in tokens] == [None] * 8 + ["length"]
+    assert {(chunk.id, chunk.usage) for chunk in tokens} == {(role.id, None)}
+    assert (last.choices, last.usage.prompt_tokens, last.usage.completion_tokens) == ([], 4, 9)
+    text = "".join(chunk.choices[0].delta.content for chunk in tokens)
+    assert text == (await chat(client, max_tokens=9)).choices[0].message.content
+
+
+async def test_a_stream_has_usage_only_as_asked(client):
+    async def counts(**options):
+        stream = await client.completions.create(
+            model="chat", prompt="hi", max_tokens=3, stream=True, **options
+        )
+        return [chunk.usage and chunk.usage.completion_tokens async for chunk in stream]
+
+    assert await counts() == [None] * 3
+    every_chunk = {"include_usage": True, "continuous_usage_stats": True}
+    assert await counts(stream_options=every_chunk) == [1, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "n", "prompt_tokens", "choices"),
+    [
+        ("word " * 100, 1, 100, 1),
+        ("internationalisation!", 1, 4, 1),
+        ([5, 6, 7], 1, 3, 1),
+        (["a b", "12"], 1, 3, 2),
+        ([[1, 2], [3]], 3, 3, 6),
+    ],
+)
+async def test_the_forms_of_a_prompt(client, prompt, n, prompt_tokens, choices):
+    options = {"model": "chat", "prompt": prompt, "n": n}
+    reply = await client.completions.create(**options)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
+        prompt_tokens,
+        16 * choices,
+    )
+    streamed = [""] * choices
+    async for chunk in await client.completions.create(**options, stream=True):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert streamed == [choice.text for choice in reply.choices]
+
+
+async def test_content_parts_and_null_content(client):
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 3**14}}
+    messages = [
+        {"role": "assistant", "content": None},
+        {"role": "user", "content": [{"type": "text", "text": "what is this"}, picture]},
+    ]
+    assert (await chat(client, messages, max_tokens=1)).usage.prompt_tokens == 1003
+
+
+async def test_embeddings_are_unit_vectors_of_their_input(client):
+    options = {"model": "chat", "input": ["a b", "c", "a b"], "dimensions": 8}
+    packed = await client.embeddings.create(**options)
+    plain = await client.embeddings.create(**options, encoding_format="float")
+    first, other, same = (item.embedding for item in packed.data)
+    assert first == same != other
+    assert first == pytest.approx(plain.data[0].embedding)
+    assert (len(first), math.hypot(*first), packed.usage.total_tokens) == (8, pytest.approx(1), 5)
+
+
+async def test_models_health_and_metrics(client):
+    (model,) = (await client.models.list()).data
+    assert (model.id, model.max_model_len) == ("chat", 2000)
+    async with aiohttp.request("GET", root_of(client) + "/health") as response:
+        assert response.status == 200
+    await chat(client, max_tokens=7)
+    sample = await sample_when(root_of(client))
+    assert (sample.finished, sample.prompt_tokens, sample.output_tokens) == (1, 4, 7)
+
+
+async def test_an_unknown_model_is_not_found(client):
+    with pytest.raises(openai.NotFoundError) as raised:
+        await client.chat.completions.create(model="nope", messages=HELLO)
+    assert raised.value.body == {
+        "message": "The model `nope` does not exist.",
+        "type": "NotFoundError",
+        "param": None,
+        "code": 404,
+    }
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_prompt_and_output_must_fit_the_context(client, stream):
+    options = {"model": "chat", "prompt": "word " * 1990}
+    assert (await client.completions.create(**options, max_tokens=10)).usage.total_tokens == 2000
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 2000 tokens"):
+        await client.completions.create(**options, max_tokens=11, stream=stream)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "cause"),
+    [
+        ("chat/completions", b"{", 400, "truncated"),
+        ("chat/completions", b"[]", 400, "object"),
+        ("chat/completions", b'{"model": "chat"}', 400, "messages"),
+        ("chat/completions", b'{"messages": []}', 400, "messages"),
+        ("chat/completions", b'{"messages": [{"role": "user", "content": 5}]}', 400, "content"),
+        ("completions", b'{"prompt": "\xff"}', 400, "UTF-8"),
+        ("completions", b'{"prompt": "a", "max_tokens": 0}', 400, "max_tokens"),
+        ("completions", b'{"prompt": "a", "min_tokens": 17}', 400, "min_tokens"),
+        ("completions", b'{"prompt": "a", "stream_options": {}}', 400, "stream=True"),
+        ("completions", b'{"prompt": "a", "n": 1000000000}', 400, "limit is 1024"),
+        ("completions", b'{"prompt": [1, "a"]}', 400, "token ids"),
+        ("embeddings", b'{"input": []}', 400, "empty"),
+        ("nowhere", b"{}", 404, "Not Found"),
+        pytest.param("completions", b'{"x":' + b"[" * 10**5, 400, "recursion", id="deep"),
+        pytest.param("completions", b" " * (2**25 + 1), 413, "size", id="huge"),
+    ],
+)
+async def test_a_bad_request_is_told_why(client, route, body, status, cause):
+    url = f"{client.base_url}{route}"
+    async with aiohttp.request("POST", url, data=io.BytesIO(body)) as response:
+        error = (await response.json())["error"]
+    assert response.status == error["code"] == status
+    assert cause.lower() in error["message"].lower()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_disconnect_aborts_running_and_waiting_requests(stream):
+    async with emulator(SLOW) as client:
+
+        async def ask():
+            async for _ in await chat(client, max_tokens=1900, stream=stream, extra_body=EXACT):
+                pass
+
+        asks = [asyncio.create_task(ask()) for _ in range(2)]
+        await sample_when(root_of(client), lambda s: s.output_tokens and s.waiting == 1)
+        for task in asks:
+            task.cancel()
+        sample = await sample_when(root_of(client), lambda s: s.running + s.waiting == 0)
+        assert (sample.finished, sample.kv_use) == (0, 0)
+
+
+async def test_steps_take_their_time_and_a_stalled_loop_adds_none():
+    async with emulator(SLOW) as client:
+        began_s = time.monotonic()
+        stream = await chat(client, max_tokens=20, stream=True, extra_body=EXACT)
+        await anext(stream)
+        time.sleep(0.1)
+        assert len([chunk async for chunk in stream]) == 20
+        assert time.monotonic() - began_s >= 0.4
+        assert (await sample_when(root_of(client))).latency_s.total == pytest.approx(0.4)
+
+
+@asynccontextmanager
+async def process(start_s):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    script = f"""
+import asyncio, sys, uvloop
+from warmfleet.core.profile import Profile
+from warmfleet.emulator.server import serve
+assert not {{"numpy", "scipy", "numba"}} & set(sys.modules)
+async def main():
+    asyncio.get_running_loop().call_later(0.05, lambda: print("starting", flush=True))
+    await serve({SLOW!r}, "chat", "127.0.0.1", {port}, {start_s})
+uvloop.run(main())
+"""
+    pipe = asyncio.subprocess.PIPE
+    child = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", script, stdout=pipe, stderr=pipe
+    )
+    try:
+        assert await child.stdout.readline() == b"starting\n"
+        yield child, port
+    finally:
+        if child.returncode is None:
+            child.kill()
+        await child.wait()
+
+
+async def terminate(child):
+    child.send_signal(signal.SIGTERM)
+    _, stderr = await asyncio.wait_for(child.communicate(), 10)
+    assert (child.returncode, stderr) == (0, b"")
+
+
+async def test_a_starting_emulator_refuses_connections_and_can_be_stopped():
+    async with process(start_s=600) as (child, port):
+        with pytest.raises(ConnectionRefusedError):
+            await asyncio.open_connection("127.0.0.1", port)
+        await terminate(child)
+
+
+async def test_sigterm_cuts_a_stream():
+    async with process(start_s=0.2) as (child, port):
+        url = f"http://127.0.0.1:{port}"
+        await sample_when(url)
+        body = {"prompt": "hi", "max_tokens": 1900, "stream": True} | EXACT
+        async with aiohttp.request("POST", url + "/v1/completions", json=body) as response:
+            assert (await response.content.readline()).startswith(b"data: {")
+            await terminate(child)
+            with pytest.raises(aiohttp.ClientPayloadError):
+                await response.read()
+
+
+async def test_a_port_in_use_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(InputError, match=f"cannot listen on 127.0.0.1:{port}"):
+            await serve(FAST, "chat", "127.0.0.1", port, 0)
