@@ -197,4 +197,4 @@ class LocalFleet:
             if member.state is ReplicaState.UNREADY:
                 yield f"Replica {marker.id} fails its health check ({member.health.last_failure})."
             if marker.recipe != self._launcher.recipe:
-                yield f"Replica {marker.id} keeps an earlier `command` or `env` until it is stopped."
+                yield f"Replica {marker.id} keeps an earlier `command` or `env` until it stops."

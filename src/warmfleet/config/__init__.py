@@ -1,0 +1,1 @@
+"""fleet.yaml and profile files, as typed settings."""

@@ -1,0 +1,138 @@
+"""A model's `fleet`: where its replicas live."""
+
+import re
+import shlex
+from collections import Counter
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from warmfleet.config.fields import Duration, Section, between, parsed, refuse
+
+_VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
+
+
+def _split_command(command: str) -> tuple[str, ...]:
+    try:
+        words = shlex.split(command.replace("\\\n", ""))
+    except ValueError as error:
+        raise ValueError(f"{str(error).lower()}; check its quotes and backslashes") from error
+    if not words:
+        raise ValueError("give the command that starts one replica")
+    if re.match(f"{_VARIABLE}=", words[0]):
+        raise ValueError(f"no shell reads the command; move {words[0]} to `env`")
+    for word in words:
+        if word in ("&&", "||", "|", "&", ";", ">", ">>", "<", "2>&1") and word in command.split():
+            raise ValueError(f"no shell reads the command; move the part with {word} to a script")
+        if word.startswith(" ") and " \\ " in command:
+            raise ValueError("YAML has joined these lines already; remove the backslashes")
+    return tuple(words)
+
+
+def _parse_url(text: str) -> str:
+    if "://" not in text:
+        raise ValueError(f"the scheme is missing; did you mean http://{text}?")
+    url = urlsplit(text)
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or " " in text:
+        raise ValueError("expected a URL such as http://127.0.0.1:8000")
+    root = f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
+    if url.path.strip("/") or url.query or url.fragment or "@" in url.netloc:
+        raise ValueError(f"give only the engine's scheme, host and port; did you mean {root}?")
+    return root
+
+
+def _parse_health_path(text: str) -> str:
+    if not re.fullmatch(r"/\S*", text):
+        raise ValueError("expected a path that starts with /, such as /health")
+    return text
+
+
+def _distinct(items: tuple[str, ...]) -> tuple[str, ...]:
+    if repeated := [item for item, count in Counter(items).items() if count > 1]:
+        raise ValueError(f"{repeated[0]} is listed twice; remove one")
+    return items
+
+
+class LocalSettings(Section):
+    """Engine processes on this machine."""
+
+    command: Annotated[tuple[str, ...], parsed(_split_command)] = Field(
+        examples=["vllm serve my-model --host 127.0.0.1 --port {port}"]
+    )
+    """Starts one replica on 127.0.0.1:{port}. It is split as a shell would, but not run by one."""
+    env: dict[str, Annotated[str, parsed(str, "number", "boolean")]] = Field(
+        {}, examples=[{"CUDA_VISIBLE_DEVICES": "{device}"}]
+    )
+    """Variables added to the controller's own."""
+    devices: Annotated[
+        tuple[Annotated[str, parsed(str, "integer")], ...], AfterValidator(_distinct)
+    ] = Field((), examples=[["0,1", "2,3"]])
+    """Each replica gets one entry to itself, as {device} in `command` or `env`."""
+    health_path: Annotated[str, parsed(_parse_health_path)] = "/health"
+    """Answers 200 when the replica can serve."""
+    start_timeout_s: Annotated[Duration, between("10ms", "1d")] = Field(
+        "30m", alias="start_timeout", validate_default=True
+    )
+    """A replica that is not ready after this long is replaced."""
+    drain_timeout_s: Annotated[Duration, between("0s", "1d")] = Field(
+        "10m", alias="drain_timeout", validate_default=True
+    )
+    """A draining replica is stopped after this long, even with requests in flight."""
+
+    @field_validator("env")
+    @classmethod
+    def _names_are_variables(cls, env: dict[str, str]) -> dict[str, str]:
+        why = "a variable's name is letters, digits and underscores"
+        refuse({(name,): why for name in env if not re.fullmatch(_VARIABLE, name)})
+        return env
+
+    @model_validator(mode="after")
+    def _placeholders_are_used(self) -> Self:
+        text = " ".join([*self.command, *self.env.values()])
+        reasons: dict[tuple[str | int, ...], str] = {}
+        if "{port}" not in text:
+            reasons["command",] = "each replica needs its own port; add --port {port}"
+        if self.devices and "{device}" not in text:
+            reasons["devices",] = 'nothing uses these; add env: {CUDA_VISIBLE_DEVICES: "{device}"}'
+        if "{device}" in text and not self.devices:
+            reasons["devices",] = '{device} needs a list to draw from, such as ["0", "1"]'
+        refuse(reasons)
+        return self
+
+
+class StaticSettings(Section):
+    """Engines that something else starts and stops."""
+
+    urls: Annotated[tuple[Annotated[str, parsed(_parse_url)], ...], AfterValidator(_distinct)] = (
+        Field(examples=[["http://127.0.0.1:8000"]])
+    )
+    """Each engine's scheme, host and port."""
+
+    @field_validator("urls")
+    @classmethod
+    def _not_empty(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        if not urls:
+            raise ValueError("list at least one engine, such as http://127.0.0.1:8000")
+        return urls
+
+
+class FleetSettings(Section):
+    """Where the replicas live: exactly one of these."""
+
+    local: LocalSettings | None = None
+    static: StaticSettings | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _supported(cls, keys: Any) -> Any:
+        why = "not supported by this version of warmfleet; use `local` or `static`"
+        if isinstance(keys, dict):
+            refuse({(kind,): why for kind in ("kubernetes", "vertex") if kind in keys})
+        return keys
+
+    @model_validator(mode="after")
+    def _exactly_one(self) -> Self:
+        if (self.local is None) == (self.static is None):
+            raise ValueError("needs exactly one of `local` (a `command`) and `static` (`urls`)")
+        return self

@@ -1,0 +1,43 @@
+"""Read fleet.yaml and profile files. Every mistake in one is reported in a single InputError."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from warmfleet.config.document import read_document
+from warmfleet.config.mistakes import describe_mistakes
+from warmfleet.config.profile import ProfileFile
+from warmfleet.config.settings import Settings, Surroundings
+from warmfleet.core.profile import Profile
+from warmfleet.errors import InputError
+
+_File = TypeVar("_File", bound=BaseModel)
+
+
+def load_settings(path: Path) -> Settings:
+    return _load(Settings, path, Surroundings(path.parent.resolve(), cache(load_profile)))
+
+
+def load_profile(path: Path) -> Profile:
+    return _load(ProfileFile, path).profile()
+
+
+def settings_schema() -> dict[str, Any]:
+    """The JSON Schema of fleet.yaml, for editors."""
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return dialect | Settings.model_json_schema()
+
+
+def _load(kind: type[_File], path: Path, context: Surroundings | None = None) -> _File:
+    document = read_document(path)
+    errors: list[ErrorDetails] = []
+    try:
+        loaded = kind.model_validate(document.data or {}, context=context)
+        if not document.repeats:
+            return loaded
+    except ValidationError as invalid:
+        errors = invalid.errors()
+    raise InputError(describe_mistakes(path, document, errors, kind.model_json_schema()))
