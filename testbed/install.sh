@@ -1,0 +1,36 @@
+#!/bin/sh
+# Installs a real engine and a small model for `make test-real`. What is there already is kept.
+#   .testbed/llama/bin/llama-server   conda-forge's CPU build of llama.cpp
+#   .testbed/smol-q8.gguf             SmolLM2-135M-Instruct, 8-bit
+set -eu
+
+here=$(cd "$(dirname "$0")" && pwd)
+bed=$(dirname "$here")/.testbed
+mkdir -p "$bed"
+
+install_engine() {
+    conda=$(command -v micromamba || command -v mamba || command -v conda) || {
+        echo "llama.cpp comes from conda-forge: put micromamba, mamba or conda on PATH" \
+            "and run this again." >&2
+        exit 1
+    }
+    rm -rf "$bed/llama"
+    "$conda" create --yes --quiet --prefix "$bed/llama" \
+        --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
+    "$bed/llama/bin/llama-server" --version
+    touch "$bed/llama/installed" # last, so that an interrupted install is done again
+}
+
+make_model() {
+    "${PYTHON:-python3}" -m venv --clear "$bed/converter"
+    "$bed/converter/bin/python" -m pip install --quiet --disable-pip-version-check \
+        'gguf>=0.17' 'huggingface_hub>=0.30' 'safetensors>=0.5'
+    HF_HUB_DISABLE_TELEMETRY=1 "$bed/converter/bin/python" "$here/make_model.py" \
+        "$bed/download" "$bed/smol-q8.partial"
+    mv "$bed/smol-q8.partial" "$bed/smol-q8.gguf"
+    rm -rf "$bed/download"
+}
+
+[ -f "$bed/llama/installed" ] || install_engine
+[ -f "$bed/smol-q8.gguf" ] || make_model
+echo "The test bed is ready in $bed" >&2

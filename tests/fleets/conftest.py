@@ -1,0 +1,19 @@
+from contextlib import suppress
+
+import aiohttp
+import psutil
+import pytest
+
+from tests.fleets.rig import Rig
+
+
+@pytest.fixture
+async def rig(tmp_path):
+    async with aiohttp.ClientSession() as session:
+        rig = Rig(tmp_path.resolve(), session)
+        yield rig
+        for process in rig.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        for fleet in rig.fleets:
+            await fleet.close(stop_replicas=True)
