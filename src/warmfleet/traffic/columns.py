@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 from enum import Enum
 
+MISSPELT = 0.85  # a likeness that `reqests` has to `requests`, and `request_id` has not
+
 
 class Field(Enum):
     """What a column can hold, with the names that it goes by. The earlier name wins."""
@@ -22,7 +24,7 @@ class Field(Enum):
         keys = [key(name) for name in names]
         return [at for own in self.value for at, found in enumerate(keys) if found == key(own)]
 
-    def lookalike(self, names: Sequence[str], likeness: float) -> str | None:
+    def lookalike(self, names: Sequence[str], likeness: float = 0.6) -> str | None:
         """The unknown column most like this field, if it has `likeness` (0 to 1) or more."""
         scored = [
             (SequenceMatcher(None, key(name), key(own)).ratio(), name)

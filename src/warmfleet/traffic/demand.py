@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.errors import InputError
-from warmfleet.traffic.columns import Field
+from warmfleet.traffic.columns import MISSPELT, Field
 from warmfleet.traffic.expand import Demand, expand
 from warmfleet.traffic.generate import LENGTH_SIGMA, log_normal_tokens
 from warmfleet.traffic.limits import MAX_INTERVALS, MAX_RATE, MAX_TOKENS, check_requests
@@ -125,7 +125,7 @@ def _mean_tokens(
 ) -> NDArray[np.float64]:
     """Tokens a request, for each row; NaN where the file does not say."""
     if field not in table:
-        if field.lookalike(table.names, 0.9):
+        if field.lookalike(table.names, MISSPELT):
             table.refuse_missing(field)
         if needed:
             raise InputError(

@@ -26,6 +26,8 @@ from warmfleet.traffic.limits import MAX_FILE_BYTES, MAX_LINE_BYTES, MAX_ROWS
 
 _HEADER_WITHIN_LINES = 20
 _EMPTY_ROW = re.compile(r'\n(?:[ \t,;|]|"")++(?=\n)')
+# An array, or objects under a comment, are sent to the reader that can say what is wrong with them.
+_JSON_OPENING = re.compile(r"(.*\n)?[\[\s]*\{")
 
 
 class Source(Protocol):
@@ -70,21 +72,15 @@ class Csv:
             ),
             key=lambda header: (sum(map(is_known, header[2])), len(header[2])),
         )
-        self.notes = []
-        for line, text in enumerate(head[: self._header_line - 1], 1):
-            cells = _split(text, self.delimiter)
-            if sum(cell[:1].isdigit() for cell in cells) > max(1, len(self.names) / 2):
-                raise InputError(
-                    f"{copy.original}, line {line}: {quoted(text)} is above the column names. "
-                    "Put the names first."
-                )
-            if cells:
-                self.notes.append(f"line {line}, {quoted(text)}, is taken for a title")
+        self.notes = list(self._titles(head[: self._header_line - 1]))
+        # DuckDB's releases count skipped lines differently, so all above the rows becomes one line.
+        with copy.path.open("r+b") as file:
+            file.write(b"x" * (len("".join(head[: self._header_line]).encode()) - 1))
 
         columns = ", ".join(f"c{at}: 'VARCHAR'" for at in range(len(self.names)))
         self._rows = copy.read(
             "read_csv",
-            f""", auto_detect=false, header=false, skip={self._header_line}, quote='"', escape='"',
+            f""", auto_detect=false, header=false, skip=1, quote='"', escape='"',
             delim='{self.delimiter}', max_line_size={MAX_LINE_BYTES}, columns={{{columns}}}""",
         )
         try:
@@ -100,9 +96,20 @@ class Csv:
         line, _ = next(islice(self._records(), row, None))
         return f"line {line}"
 
+    def _titles(self, above_header: list[str]) -> Iterator[str]:
+        for line, text in enumerate(above_header, 1):
+            cells = _split(text, self.delimiter)
+            if sum(cell[:1].isdigit() for cell in cells) > max(1, len(self.names) / 2):
+                raise InputError(
+                    f"{self._copy.original}, line {line}: {quoted(text)} is above the column "
+                    "names. Put the names first."
+                )
+            if cells:
+                yield f"line {line}, {quoted(text)}, is taken for a title"
+
     def _records(self) -> Iterator[tuple[int, list[str]]]:
         """Each row with its first line, which DuckDB cannot tell: a quoted cell may span lines."""
-        below = islice(self._copy.lines(), self._header_line, None)
+        below = islice(self._copy.lines(), 1, None)
         reader = csv.reader(below, delimiter=self.delimiter, strict=True)
         line = self._header_line + 1
         try:
@@ -111,7 +118,7 @@ class Csv:
                     yield line, cells
                 line = self._header_line + reader.line_num + 1
         except csv.Error as error:
-            text = next(islice(self._copy.lines(), line - 1, None))
+            text = next(islice(self._copy.lines(), line - self._header_line, None))
             raise InputError(
                 f"{self._copy.original}, line {line}: the quotes in {quoted(text)} do not pair up. "
                 "Close the quote, and double any quote inside a cell."
@@ -122,8 +129,8 @@ class Csv:
         for line, cells in self._records():
             if len(cells) < width or any(cells[width:]):
                 raise InputError(
-                    f"{self._copy.original}, line {line}: {quoted(self.delimiter.join(cells))} has "
-                    f"{len(cells)} cells, but the header has {width}. Complete or remove the row, "
+                    f"{self._copy.original}, line {line}: {quoted(self.delimiter.join(cells))} "
+                    f"should have {width} cells, not {len(cells)}. Complete or remove the row, "
                     f"and put quotes around any cell that holds {self.delimiter!r}."
                 )
 
@@ -188,10 +195,10 @@ def open_source(path: Path) -> Iterator[Source]:
         raise InputError(
             f"{path}: the gzip data is cut short or damaged ({error}). Copy the file again."
         ) from error
-    except (duckdb.InvalidInputException, duckdb.IOException) as error:
+    except (duckdb.Error, RuntimeError) as error:  # the second comes of damaged Parquet
         reason = str(error).splitlines()[0].replace(str(copy.path), path.name)
         raise InputError(
-            f"{path}: it is cut short or damaged ({reason}). Copy or export the file again."
+            f"{path}: cannot read it ({reason}). If it was cut short or damaged, export it again."
         ) from error
 
 
@@ -227,7 +234,7 @@ def _unpack(copy: _Copy) -> type[Csv | JsonLines | Parquet]:
         text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
         opening, lines = "", 0
         while chunk := text.read(2**20):
-            if not opening and "\0" in chunk[:64]:
+            if not opening and "\0" in chunk[:16]:
                 raise InputError(
                     f"{path}: it is not UTF-8 text. Save it as UTF-8 CSV, JSON Lines or Parquet."
                 )
@@ -245,7 +252,7 @@ def _unpack(copy: _Copy) -> type[Csv | JsonLines | Parquet]:
             _check_size(path, rows=lines - 1, size=out.tell())
     if not opening:
         raise InputError(f"{path}: the file is empty. Export it again.")
-    return JsonLines if re.match(r"(\[\s*)?\{", opening) else Csv
+    return JsonLines if _JSON_OPENING.match(opening) else Csv
 
 
 def _check_size(path: Path, rows: int = 0, size: int = 0) -> None:

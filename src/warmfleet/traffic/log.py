@@ -1,5 +1,6 @@
 """Request logs: one row a request, replayed as it is, thinned or multiplied."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.errors import InputError
-from warmfleet.traffic.columns import Field, key
+from warmfleet.traffic.columns import MISSPELT, Field, key
 from warmfleet.traffic.limits import MAX_RATE, MAX_TOKENS, check_requests
 from warmfleet.traffic.table import Table
 from warmfleet.traffic.times import TimeUnit, read_times
@@ -21,9 +22,11 @@ Lengths = tuple[NDArray[np.int32], NDArray[np.int32]]  # prompts and their outpu
 
 
 def read_log(table: Table, time_unit: TimeUnit | None, rate_scale: float, seed: int) -> Trace:
-    if Field.PROMPT not in table and Field.REQUESTS.lookalike(table.names, 0.84):
-        table.refuse_missing(Field.REQUESTS)
-    table.require(Field.TIME, Field.PROMPT, Field.OUTPUT)
+    table.require(Field.TIME)
+    if Field.PROMPT not in table and Field.OUTPUT not in table:
+        meant_as_log = Field.PROMPT.lookalike(table.names) or Field.OUTPUT.lookalike(table.names)
+        table.refuse_missing(Field.PROMPT if meant_as_log else Field.REQUESTS)
+    table.require(Field.PROMPT, Field.OUTPUT)
     times = read_times(table, time_unit)
     order = np.argsort(times.since_first_s, kind="stable")
     time_s = times.since_first_s[order]
@@ -79,8 +82,8 @@ def _tokens(table: Table, field: Field) -> NDArray[np.int32]:
 
 def _refuse_demand_series(table: Table, time_s: NDArray[np.float64]) -> None:
     """A series whose `requests` is misspelt would pass for a log of a few huge requests."""
-    named = [name for name in table.names if key(name).endswith(("requests", "requestcount"))]
-    if named or Field.REQUESTS.lookalike(table.names, 0.84):
+    counts_requests = any(re.search(r"requests|requestcount|^count$", key(n)) for n in table.names)
+    if counts_requests or Field.REQUESTS.lookalike(table.names, MISSPELT):
         spacings_s = np.diff(time_s).round(3)
         if len(spacings_s) and np.mean(spacings_s == spacings_s.min()) > 0.5:
             table.refuse_missing(Field.REQUESTS)

@@ -53,7 +53,7 @@ class Table:
 
     def refuse_missing(self, field: Field) -> NoReturn:
         found = ", ".join(map(quoted, self.names[:12])) + (", ..." if self.names[12:] else "")
-        lookalike = field.lookalike(self.names, 0.6)
+        lookalike = field.lookalike(self.names)
         fix = (
             f"Did you mean {quoted(lookalike)}? Rename it to {field}."
             if lookalike

@@ -36,7 +36,7 @@ def read_times(table: Table, unit: TimeUnit | None) -> Times:
         seconds, is_unix = _dates_s(table), True
     else:
         numbers = _numbers(table)
-        seconds = numbers / PER_SECOND[unit or _unit(table, _middle(numbers))]
+        seconds = numbers / PER_SECOND[unit or _unit(table, numbers)]
         is_unix = _middle(seconds) >= _EARLIEST_UNIX_S
     table.refuse(
         Field.TIME,
@@ -70,7 +70,7 @@ def _dates_s(table: Table) -> NDArray[np.float64]:
     table.refuse(
         Field.TIME,
         np.isnan(seconds),
-        "is not a date that can be read only one way. Write it year first, as "
+        "is not an ISO 8601 date, and other forms can be ambiguous. Write it year first, as "
         "2024-01-31 13:45:00, with an offset such as +01:00 unless it is UTC",
     )
     if re.fullmatch(_LOCAL_DATE, table.text(Field.TIME, 0)):
@@ -101,14 +101,15 @@ def _numbers(table: Table) -> NDArray[np.float64]:
     return numbers
 
 
-def _unit(table: Table, typical: float) -> TimeUnit:
+def _unit(table: Table, numbers: NDArray[np.float64]) -> TimeUnit:
     if named := _UNIT_IN_NAME.get(key(table.name(Field.TIME))):
         return named
+    typical = _middle(numbers)
     for unit, per_second in PER_SECOND.items():
         if _EARLIEST_UNIX_S <= typical / per_second <= _LATEST_UNIX_S:
             table.note(f"times are read as Unix time in {unit}")
             return unit
-    if not _MOONCAKE_COLUMNS.issubset(map(key, table.names)):
+    if not _MOONCAKE_COLUMNS.issubset(map(key, table.names)) or (numbers % 1).any():
         table.refuse_row(
             Field.TIME,
             0,
