@@ -14,6 +14,7 @@ from warmfleet.gateway.headers import Headers, value_of
 CONNECT_TIMEOUT_S = 3.0
 MAX_IDLE_S = 2.0  # vLLM closes an idle connection after 5 s
 MAX_IDLE_CONNECTIONS = 4  # each holds one of llama.cpp's few HTTP threads
+SURPLUS_GRACE_S = 0.05  # replies end in batches, and the next requests are about to come
 MAX_HEAD_BYTES = 2**16
 
 
@@ -38,6 +39,7 @@ class Endpoint:
         self._authority = parts.netloc.rpartition("@")[2].encode()
         self._prefix = quote(parts.path.rstrip("/"), safe="/%:@=+,;").encode()
         self._idle: dict[Connection, float] = {}  # since when; the newest is last
+        self._trimming: asyncio.TimerHandle | None = None
         self._closed = False
 
     def request(self, target: bytes, header_lines: bytes, body: bytes) -> bytes:
@@ -56,14 +58,20 @@ class Endpoint:
         return connection
 
     def take_idle(self) -> "Connection | None":
-        self.expire_idle(time.monotonic())
-        return self._idle.popitem()[0] if self._idle else None
+        while self._idle:
+            connection, since_s = self._idle.popitem()
+            if time.monotonic() - since_s < MAX_IDLE_S:
+                return connection
+            connection.close()
+        return None
 
     def keep(self, connection: "Connection") -> None:
-        if self._closed or len(self._idle) >= MAX_IDLE_CONNECTIONS:
+        if self._closed:
             connection.close()
-        else:
-            self._idle[connection] = time.monotonic()
+            return
+        self._idle[connection] = time.monotonic()
+        if len(self._idle) > MAX_IDLE_CONNECTIONS and self._trimming is None:
+            self._trimming = asyncio.get_running_loop().call_later(SURPLUS_GRACE_S, self._trim)
 
     def forget(self, connection: "Connection") -> None:
         self._idle.pop(connection, None)
@@ -77,6 +85,11 @@ class Endpoint:
         """Close the idle connections now, and the busy ones as their replies end."""
         self._closed = True
         for connection in list(self._idle):
+            connection.close()
+
+    def _trim(self) -> None:
+        self._trimming = None
+        for connection in list(self._idle)[:-MAX_IDLE_CONNECTIONS]:
             connection.close()
 
 
