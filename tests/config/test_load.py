@@ -159,6 +159,8 @@ def test_a_one_off_is_in_the_schedules_zone_unless_it_has_an_offset(path, moment
         ("tick: 5s", "tick: !!python/name:os.system x", 3, "tag"),
         ("tick: 5s", 'tick: "\\0"', 3, "not text"),
         ("tick: 5s", 'tick: "\\UFFFFFFFF"', 3, "names no character"),
+        ("tick: 5s", "tick:\xa05s", 4, "line 3 has a no-break space"),
+        ("tick: 5s", "```", 3, "remove the Markdown fence"),
         ("tick: 5s", "---", 3, "keep one document"),
         ("127.0.0.1:8181", "localhost:9191", 2, "choose another port"),
         ("127.0.0.1:8181", "0.0.0.0:9191", 2, "choose another port"),

@@ -4,6 +4,7 @@ No scalar is given a type here. YAML 1.1 would read `9:00` as 540, `no` as false
 `1e-5` as text; the setting that receives a value knows better what it means.
 """
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ def read_document(path: Path) -> Document:
         return _Reader(raw).read()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}:{line}: {_explain_syntax(error)}") from error
+        raise InputError(f"{path}:{line}: {_explain_syntax(error, raw)}") from error
     except yaml.reader.ReaderError as error:
         line = raw[: error.position].count(b"\n") + 1
         raise InputError(
@@ -55,7 +56,7 @@ def read_document(path: Path) -> Document:
         ) from error
 
 
-def _explain_syntax(error: yaml.MarkedYAMLError) -> str:
+def _explain_syntax(error: yaml.MarkedYAMLError, raw: bytes) -> str:
     if isinstance(error, _Refusal):
         return str(error.problem)
     snippet = (error.problem_mark and error.problem_mark.get_snippet(indent=0)) or ""
@@ -65,6 +66,11 @@ def _explain_syntax(error: yaml.MarkedYAMLError) -> str:
         context += f" from line {error.context_mark.line + 1}"
     if "\t" in near:
         fix = "YAML allows no tabs here, so replace them with spaces"
+    elif near.startswith("```"):
+        fix = "remove the Markdown fence"
+    elif pasted_space := re.search(rb"(?m)^[^#\n]*\xc2\xa0", raw):
+        line = raw.count(b"\n", 0, pasted_space.end()) + 1
+        fix = f"line {line} has a no-break space, so replace it with an ordinary one"
     elif "single document" in context:
         fix = "keep one document, without a second `---`"
     elif "{port}" in near or "alias" in f"{context} {error.problem}":
