@@ -39,7 +39,7 @@ def test_counts_appear_when_vllm_records_them():
     assert (sample.ttft_s.total, sample.latency_s.total) == (5 + 8, 7 + 8)
     assert (sample.tpot_s.count, sample.tpot_s.total) == (2, 1 + 0)
     assert (sample.prompt_lengths.total, sample.output_lengths.total) == (32, 4)
-    assert (sample.steps, sample.step_tokens.total) == (4, 25 + 1 + 1 + 9)
+    assert sample.steps == 4
     at_most = dict(zip(sample.ttft_s.edges, sample.ttft_s.at_most, strict=True))
     assert (at_most[2.5], at_most[5], at_most[7.5], at_most[10]) == (0, 1, 1, 2)
     assert (sample.notes, replica.next_step_end_s, replica.in_flight) == ((), None, 0)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from warmfleet.core.buckets import REQUEST_EDGES_S, STEP_TOKEN_EDGES, TTFT_EDGES_S
+from warmfleet.core.buckets import REQUEST_EDGES_S, TTFT_EDGES_S
 from warmfleet.core.samples import EngineSample, Histogram
 from warmfleet.signals.dialects import read_engine_page
 from warmfleet.signals.page import ScrapeError, read_series
@@ -37,7 +37,6 @@ def test_a_real_vllm_page():
     )
     assert (sample.ttft_s.edges, sample.ttft_s.count) == (TTFT_EDGES_S, 22)
     assert (sample.latency_s.edges, sample.latency_s.count) == (REQUEST_EDGES_S, 22)
-    assert (sample.step_tokens.edges, sample.step_tokens.total) == (STEP_TOKEN_EDGES, 836)
     assert (sample.prompt_lengths.total, sample.output_lengths.total) == (228, 608)
     assert sample.tpot_s is None  # its time_per_output_token_seconds is one observation a token
 

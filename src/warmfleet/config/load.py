@@ -18,7 +18,7 @@ _File = TypeVar("_File", bound=BaseModel)
 
 
 def load_settings(path: Path) -> Settings:
-    return _load(Settings, path, Surroundings(path.parent.resolve(), cache(load_profile)))
+    return _load(Settings, path, Surroundings(path, cache(load_profile)))
 
 
 def load_profile(path: Path) -> Profile:

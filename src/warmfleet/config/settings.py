@@ -32,8 +32,12 @@ _MOST_REPLICAS = 10_000
 class Surroundings:
     """The validation context: what the settings need from outside their file."""
 
-    directory: Path
+    path: Path
     load_profile: Callable[[Path], Profile]
+
+    @property
+    def directory(self) -> Path:
+        return self.path.parent.resolve()
 
 
 def _parse_path(text: str) -> Path:
@@ -183,10 +187,11 @@ class Settings(Section):
     )
     """Each model, under the name that requests give as `model`."""
 
+    _path: Path = PrivateAttr()
     _directory: Path = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
-        self._directory = context.directory
+        self._path, self._directory = context.path, context.directory
 
     @field_validator("gateway")
     @classmethod
@@ -206,6 +211,11 @@ class Settings(Section):
             {(name,): why for name in models if not (name.isprintable() and 0 < len(name) <= 200)}
         )
         return models
+
+    @property
+    def path(self) -> Path:
+        """The file, as the user named it."""
+        return self._path
 
     @property
     def directory(self) -> Path:

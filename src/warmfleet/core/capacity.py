@@ -41,11 +41,13 @@ class Capacity:
     ) -> None:
         self.profile, self.mix, self.objective = profile, mix, objective
         self.load_limit = load_limit
-        self.work_s = profile.step_s(*mix.tokens) - profile.base_s  # of a mean request
+        self.work_s = float(mix.tokens @ profile.coefficients_s[1:])  # of a mean request
         self._prompts = mix.prompts.tokens * mix.uncached_share
         self._slots = self._most_running()
         self.saturation_load = float(self._load_with(self._slots))
         self.lone_miss_share = self._lone_miss_share()
+        # Crowding gets half the budget at least, or the last lone miss would cost a whole fleet.
+        self.allowed_miss_share = max(objective.budget, self.lone_miss_share + objective.budget / 2)
         self._loads: dict[int, float] = {}
 
     @property
@@ -64,12 +66,12 @@ class Capacity:
         """The rate that each of `replicas` can carry."""
         return self.load(replicas) / self.work_s
 
-    def replicas_for(self, work_per_s: float) -> float:
-        """How many replicas that much work needs, as a fraction, which the caller rounds up."""
-        replicas = max(math.ceil(work_per_s / self.load(_POOLED_REPLICAS)), 1)
-        while replicas * self.load(replicas) < work_per_s:
+    def replicas_for(self, work_per_s: float) -> int:
+        """The fewest replicas that carry that much work."""
+        replicas = math.ceil(work_per_s / self.load(_POOLED_REPLICAS) - 1e-9)
+        while 0 < replicas < _POOLED_REPLICAS and replicas * self.load(replicas) < work_per_s:
             replicas += 1
-        return max(work_per_s / self.load(replicas), math.nextafter(replicas - 1, math.inf))
+        return replicas
 
     def lone_latencies_s(self) -> tuple[Floats, Floats, Floats]:
         """TTFT, TPOT and latency on an idle replica: a row a prompt, a column an output length."""
@@ -90,8 +92,6 @@ class Capacity:
     def _search(self, pooled: int) -> float:
         if not self.is_attainable:
             return _KEEPING_UP * self.saturation_load
-        # Leave crowding half the budget at least, or the last lone miss would cost a whole fleet.
-        allowed = max(self.objective.budget, self.lone_miss_share + self.objective.budget / 2)
         crowds, crowd_misses = self._misses_by_crowd(pooled)
         # The chain's states: requests in flight a replica, counting the one that arrives.
         in_flight = np.arange(1, math.ceil((crowds[-1] + 1) * pooled) + 1) / pooled
@@ -105,7 +105,8 @@ class Capacity:
             chances = np.exp(log_chances - log_chances.max())
             beyond = chances[-1] * load / (self.saturation_load - load)  # all of these miss
             crowded = (chances @ misses + beyond) / (chances.sum() + beyond)
-            return math.log((crowded + self._prompt_queue_misses(load, pooled)) / allowed + 1e-9)
+            miss_share = crowded + self._prompt_queue_misses(load, pooled)
+            return math.log(miss_share / self.allowed_miss_share + 1e-9)
 
         least, most = _LEAST_LOAD * self.saturation_load, 0.98 * self.saturation_load
         if excess(least) >= 0:

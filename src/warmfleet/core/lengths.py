@@ -105,11 +105,12 @@ def lengths_of(tokens: ArrayLike) -> Lengths:
     return LengthTally(at_most, len(ordered), float(ordered.sum())).lengths()
 
 
-def _regrid(recent: Histogram) -> ArrayLike:
+def _regrid(recent: Histogram) -> Floats:
     if recent.edges == LENGTH_EDGES:
-        return recent.at_most
+        return np.array(recent.at_most)
     if recent.edges:
-        return np.interp(_EDGES, (0, *recent.edges), (0, *recent.at_most), right=recent.count)
+        known = (0, *recent.edges), (0, *recent.at_most)
+        return np.asarray(np.interp(_EDGES, *known, right=recent.count))
     log_median = np.log(max(recent.total / recent.count, 1)) - _ASSUMED_LOG_SPREAD**2 / 2
     shares: Floats = ndtr((np.log(_EDGES) - log_median) / _ASSUMED_LOG_SPREAD)
     return recent.count * shares

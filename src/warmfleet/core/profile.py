@@ -20,6 +20,10 @@ class Profile:
     max_batch_tokens: int
     kv_tokens: int
 
+    @property
+    def coefficients_s(self) -> tuple[float, float, float, float]:
+        return self.base_s, self.per_prompt_token_s, self.per_sequence_s, self.per_context_token_s
+
     def step_s(self, prompt_tokens: float, decoding: float, context_tokens: float) -> float:
         """The time of a step; `context_tokens` is summed over the `decoding` requests."""
         return (

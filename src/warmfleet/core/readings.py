@@ -22,7 +22,7 @@ COUNTERS = (
     "finished", "steps", "prompt_tokens", "cached_tokens", "output_tokens",
     "prefill_s", "decode_s", "decode_gaps", "queue_s", "queue_waits",
 )  # fmt: skip
-HISTOGRAMS = ("ttft_s", "tpot_s", "latency_s", "prompt_lengths", "output_lengths", "step_tokens")
+HISTOGRAMS = ("ttft_s", "tpot_s", "latency_s", "prompt_lengths", "output_lengths")
 
 AT_S, RUNNING, WAITING, KV_USE, KV_TOKENS = range(len(GAUGES))
 (
@@ -30,7 +30,7 @@ AT_S, RUNNING, WAITING, KV_USE, KV_TOKENS = range(len(GAUGES))
     PREFILL_S, DECODE_S, DECODE_GAPS, QUEUE_S, QUEUE_WAITS,
 ) = range(len(GAUGES), len(GAUGES) + len(COUNTERS))  # fmt: skip
 FIRST_COUNTER = FINISHED
-TTFT, TPOT, LATENCY, PROMPT_LENGTHS, OUTPUT_LENGTHS, STEP_TOKENS = range(len(HISTOGRAMS))
+TTFT, TPOT, LATENCY, PROMPT_LENGTHS, OUTPUT_LENGTHS = range(len(HISTOGRAMS))
 
 _ABSURD = 1e16  # no engine counts this far, and floats stop counting in ones soon after
 

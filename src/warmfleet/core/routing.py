@@ -1,9 +1,15 @@
 """Which replica takes a request. The gateway calls this source, and the replay compiles it."""
 
-from collections.abc import Sequence
+from typing import Protocol
 
 
-def least_loaded(in_flight: Sequence[int], count: int, turn: int) -> int:
+class Counts(Protocol):
+    """A list in the gateway, an array in the replay."""
+
+    def __getitem__(self, index: int, /) -> int: ...
+
+
+def least_loaded(in_flight: Counts, count: int, turn: int) -> int:
     """The index of the fewest requests among the first `count` replicas.
 
     Ties go to the first at or after `turn`, so that a caller who counts its requests spreads

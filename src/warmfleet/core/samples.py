@@ -44,7 +44,6 @@ class EngineSample:
     latency_s: Histogram | None = None
     prompt_lengths: Histogram | None = None
     output_lengths: Histogram | None = None
-    step_tokens: Histogram | None = None
 
     notes: tuple[str, ...] = ()  # what the reader looked for in vain, for the operator
 
@@ -56,6 +55,7 @@ class GatewaySample:
     at_s: float
     offered: float  # every request on arrival, whatever became of it
     met: float  # ended whole and inside the objective
+    presumed_met: float = 0.0  # those of `met` that were not streamed, and hid their first token
     missed: float  # ended late, cut or refused; a request that was itself invalid is neither
     prompt_lengths: Histogram  # of requests that ended whole, over LENGTH_EDGES
     output_lengths: Histogram

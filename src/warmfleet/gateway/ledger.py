@@ -50,6 +50,7 @@ class Ledger:
         self._limits_s = objective.limits_s
         self.offered = 0
         self.retries = 0
+        self._presumed_met = 0
         self.outcomes = dict.fromkeys(Outcome, 0)
         self.prompt_lengths = Tally(LENGTH_EDGES)
         self.output_lengths = Tally(LENGTH_EDGES)
@@ -76,6 +77,7 @@ class Ledger:
 
         met = self._could_meet(call, ttft_s, latency_s, tokens)
         self.record(Outcome.MET if met else Outcome.LATE, reply)
+        self._presumed_met += met and ttft_s is None and tokens > 1
         self.latency_s.observe(latency_s)
         if ttft_s is not None and tokens > 1:
             self.tpot_s.observe(time_per_output_token_s(ttft_s, latency_s, tokens))
@@ -93,6 +95,7 @@ class Ledger:
             at_s=now_s,
             offered=self.offered,
             met=self.outcomes[Outcome.MET],
+            presumed_met=self._presumed_met,
             missed=sum(self.outcomes[outcome] for outcome in _MISSES),
             prompt_lengths=self.prompt_lengths.histogram(),
             output_lengths=self.output_lengths.histogram(),

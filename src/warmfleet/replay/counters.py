@@ -14,7 +14,6 @@ LAYOUT = Layout(
         buckets.REQUEST_EDGES_S,
         buckets.LENGTH_EDGES,
         buckets.LENGTH_EDGES,
-        buckets.STEP_TOKEN_EDGES,
     )
 )
 
@@ -51,4 +50,3 @@ def scrape(
         row[readings.WAITING] = engine.in_flight - engine.running
         row[readings.KV_USE] = engine.kv_used_tokens / kv_tokens
         row[readings.KV_TOKENS] = kv_tokens
-        row[readings.STEPS] = engine.steps

@@ -48,6 +48,7 @@ def serve(
             in_flight[index] = engines[slot].in_flight
         turn = world.offered
         world.offered += 1
+        world.scored += is_scored[request]
         prompt, output = max(prompt_tokens[request], 1), max(output_tokens[request], 1)
         if len(ready_slots) == 0 or prompt + output > world.kv_tokens:
             world.missed += 1
@@ -57,7 +58,7 @@ def serve(
         world.free_job = job.next
         job.arrived_s, job.is_scored = now_s, is_scored[request]
         job.prompt_tokens, job.output_tokens, job.generated = prompt, output, 0
-        engine = engines[ready_slots[_least_loaded(in_flight, len(ready_slots), turn)]]
+        engine: Record = engines[ready_slots[_least_loaded(in_flight, len(ready_slots), turn)]]
         _enqueue(engine, jobs, new)
         if engine.step_ends_s == math.inf:
             _begin_step(world, engine, jobs, now_s)
@@ -111,7 +112,6 @@ def _begin_step(world: Record, engine: Record, jobs: Records, now_s: float) -> N
         if engine.to_prefill == 0:
             jobs[engine.prefilling].next = engine.prefilled
             engine.prefilled, engine.prefilling = engine.prefilling, NONE
-    engine.step_tokens = tokens
     engine.step_s = _step_s(world, tokens - engine.decoding, engine.decoding, engine.context_tokens)
     engine.step_ends_s = now_s + engine.step_s
 
@@ -216,7 +216,8 @@ def _end_step(world: Record, engine: Record, counters: Floats, jobs: Records) ->
     counters[readings.OUTPUT_TOKENS] += engine.decoding
     counters[readings.DECODE_GAPS] += engine.decoding
     counters[readings.DECODE_S] += engine.decoding * engine.step_s
-    observe(counters, readings.STEP_TOKENS, float(engine.step_tokens))
+    # vLLM does not count a step that only read part of a prompt.
+    counters[readings.STEPS] += engine.decoding > 0 or engine.prefilled != NONE
     while engine.prefilled != NONE:
         index = engine.prefilled
         engine.prefilled = jobs[index].next

@@ -50,8 +50,9 @@ class ModelledFleet:
         self._index()
 
     @property
-    def scored_met(self) -> int:
-        return int(self._world["scored_met"][0])
+    def score(self) -> tuple[int, int]:
+        """The scored requests so far, and how many of them have met the objective."""
+        return int(self._world["scored"][0]), int(self._world["scored_met"][0])
 
     def serve(self, requests: Requests, is_scored: NDArray[np.bool_], until_s: float) -> None:
         """Run to `until_s`, which no request is later than."""
@@ -98,17 +99,17 @@ class ModelledFleet:
         inside_s = np.clip(billed_s, from_s, self.now_s)
         return float(np.diff(inside_s).sum()) / 3600
 
-    def readings(self, origin_s: float) -> Readings:
-        return Readings(self._live_ids, self._scrape(self._live_slots, origin_s), counters.LAYOUT)
+    def readings(self) -> Readings:
+        return Readings(self._live_ids, self._scrape(self._live_slots), counters.LAYOUT)
 
-    def gateway_sample(self, origin_s: float) -> GatewaySample:
+    def gateway_sample(self) -> GatewaySample:
         # A slot's counters outlive its replicas, so their sum is all that was ever served.
         slots = np.arange(min(self._ordered, len(self._engines)))
-        served = self._scrape(slots, origin_s).sum(axis=0).tolist()
+        served = self._scrape(slots).sum(axis=0).tolist()
         offered, met, missed = self._world[["offered", "met", "missed"]].item()
         histogram = counters.LAYOUT.histogram
         return GatewaySample(
-            at_s=origin_s + self.now_s,
+            at_s=self.now_s,
             offered=offered,
             met=met,
             missed=missed,
@@ -116,10 +117,9 @@ class ModelledFleet:
             output_lengths=histogram(served, OUTPUT_LENGTHS) or _NO_LENGTHS,
         )
 
-    def _scrape(self, slots: NDArray[np.int64], origin_s: float) -> Floats:
+    def _scrape(self, slots: NDArray[np.int64]) -> Floats:
         rows = np.empty((len(slots), counters.LAYOUT.width))
-        at_s = origin_s + self.now_s
-        counters.scrape(self._engines, self._counters, slots, self._kv_tokens, at_s, rows)
+        counters.scrape(self._engines, self._counters, slots, self._kv_tokens, self.now_s, rows)
         return rows
 
     def _run(self, columns: list[NDArray[np.generic]], until_s: float) -> None:

@@ -32,7 +32,7 @@ JOB = _record(
 #               costs the same however many requests it carries
 ENGINE = _record(
     "step_ends_s step_s idle_since_s",
-    "steps step_tokens in_flight running decoding context_tokens kv_used_tokens admissions"
+    "steps in_flight running decoding context_tokens kv_used_tokens admissions"
     " waiting waiting_tail prefilling to_prefill prefilled",
     ("wheel", "i4", WHEEL_STEPS),
 )
@@ -40,5 +40,5 @@ ENGINE = _record(
 # What all replicas share: the profile, the objective, the free jobs and the score.
 WORLD = _record(
     "base_s per_prompt_token_s per_sequence_s per_context_token_s ttft_s tpot_s latency_s",
-    "max_sequences max_batch_tokens kv_tokens free_job offered met missed scored_met",
+    "max_sequences max_batch_tokens kv_tokens free_job offered met missed scored scored_met",
 )

@@ -96,7 +96,6 @@ _VLLM = _Dialect(
         "latency_s": "e2e_request_latency_seconds",
         "prompt_lengths": "request_prompt_tokens",
         "output_lengths": "request_generation_tokens",
-        "step_tokens": "iteration_tokens_total",
     },
     combine={"kv_use": _mean, "kv_tokens": _cache_size},
     always_shown=(

@@ -1,0 +1,3 @@
+from warmfleet.cli.main import main
+
+main()

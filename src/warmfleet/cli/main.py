@@ -1,0 +1,27 @@
+"""The `warmfleet` command. Each subcommand imports what it needs when it runs, so help is quick."""
+
+import sys
+
+import typer
+
+from warmfleet.cli import demo, emulate, operate, replay, run
+from warmfleet.errors import WarmfleetError
+
+app = typer.Typer(
+    help="Keep a self-hosted LLM fleet inside its latency objective for the least money.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (demo.demo, replay.replay, run.run, operate.status, operate.pin, emulate.emulate):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="warmfleet")
+    except WarmfleetError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,126 @@
+"""Commands that talk to a running controller."""
+
+import json
+import textwrap
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from warmfleet.cli.options import DEFAULT_CONFIG, AsJson, Config, duration_option, print_json
+from warmfleet.config.admin_token import read_admin_token
+from warmfleet.errors import InputError, WarmfleetError
+
+Url = Annotated[
+    str | None, typer.Option(help="The controller, instead of `listen` in the fleet.yaml.")
+]
+
+_TIMEOUT_S = 10
+_SHOWN_DECISIONS = 5
+
+
+def status(config: Config = DEFAULT_CONFIG, url: Url = None, as_json: AsJson = False) -> None:
+    """Show each model's replicas, and why there are that many."""
+    result = _call(_locate(config, url)[0], "/status", expected_key="models")
+    if as_json:
+        return print_json(result)
+    for name, model in result["models"].items():
+        states = [f"{model[key]} {key}" for key in ("desired", "ready", "starting", "draining")]
+        print(f"{name}: {', '.join(states)}")
+        _print_item("why", model["reason"])
+        for problem in model["problems"]:
+            _print_item("problem", problem)
+        for pool in model["pools"].values():
+            _print_pool(pool)
+    return None
+
+
+def pin(
+    model: str,
+    replicas: Annotated[int | None, typer.Argument(help="The exact count to hold.")] = None,
+    for_s: Annotated[float, duration_option("--for", "When the pin expires.", "1h")] = 3600.0,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove the pin instead.")] = False,
+    config: Config = DEFAULT_CONFIG,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """Hold a model at a number of replicas for a while."""
+    if clear == (replicas is not None):
+        raise InputError("Give a count, as in `warmfleet pin chat 6 --for 2h`, or else --clear.")
+    url, state_dir = _locate(config, url)
+    command = {"model": model} | ({} if clear else {"replicas": replicas, "for_s": for_s})
+    route = "/unpin" if clear else "/pin"
+    result = _call(url, route, expected_key="pin", body=command, token=read_admin_token(state_dir))
+    if as_json:
+        print_json(result)
+    elif clear:
+        print(f"{model} follows demand again from the next tick.")
+    else:
+        until = time.strftime("%a %H:%M:%S %Z", time.localtime(result["pin"]["until_s"]))
+        print(f"{model} is pinned at {replicas} from the next tick until {until}.")
+
+
+def _print_pool(pool: dict[str, Any]) -> None:
+    from warmfleet.core.wording import duration, number
+
+    learned, observed = pool["learned"], pool["observed"]
+    if bounds := observed["attainment_range"]:
+        shares = " to ".join(dict.fromkeys(f"{bound:.2%}" for bound in bounds))
+        _print_item("attained", f"{shares} of recent requests")
+    source = "measured" if learned["starts_measured"] else "as configured"
+    facts = f"a start takes {duration(learned['start_s'])} ({source})"
+    if rate := learned["requests_per_s"]:
+        error = learned["work_error"]
+        source = "from the profile" if error is None else f"its work is known to ±{error:.0%}"
+        facts += f"; a lone replica carries {number(rate)} requests/s ({source})"
+    _print_item("learned", facts)
+    for entry in pool["decisions"][-_SHOWN_DECISIONS:]:
+        _print_item(time.strftime("%H:%M:%S", time.localtime(entry["at_s"])), entry["reason"])
+
+
+def _print_item(label: str, text: str) -> None:
+    print(textwrap.fill(text, 100, initial_indent=f"  {label:10}", subsequent_indent=" " * 12))
+
+
+def _locate(config: Path, url: str | None) -> tuple[str, Path | None]:
+    """The controller's URL and, if it is on this machine, its state directory."""
+    if url:
+        if not url.startswith(("http://", "https://")):
+            raise InputError(f"--url {url}: give the scheme too, as in http://127.0.0.1:9090.")
+        return url.rstrip("/"), None
+    from dataclasses import replace
+
+    from warmfleet.config.load import load_settings
+
+    settings = load_settings(config)
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.listen.host, settings.listen.host)
+    return f"http://{replace(settings.listen, host=host)}", settings.state_dir
+
+
+def _call(url: str, route: str, *, expected_key: str, body: object = None, token: str = "") -> Any:
+    import http.client
+    import urllib.error
+    import urllib.request
+
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        request = urllib.request.Request(url + route, json.dumps(body).encode() if body else None)
+        if token:
+            request.add_unredirected_header("Authorization", f"Bearer {token}")
+        try:
+            response = opener.open(request, timeout=_TIMEOUT_S)
+        except urllib.error.HTTPError as refusal:
+            response = refusal
+        with response:
+            result = json.load(response)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        cause = getattr(error, "reason", error)
+        raise WarmfleetError(
+            f"No answer from a controller at {url} ({cause}). Is `warmfleet run` running?"
+        ) from error
+    if isinstance(result, dict) and expected_key in result:
+        return result
+    if isinstance(result, dict) and isinstance(message := result.get("error"), str):
+        raise InputError(message) if response.status < 500 else WarmfleetError(message)
+    raise WarmfleetError(f"What answers at {url} is not a warmfleet controller.")

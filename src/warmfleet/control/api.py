@@ -1,0 +1,90 @@
+"""The controller's HTTP routes."""
+
+import hmac
+import sqlite3
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CollectorRegistry, generate_latest
+
+from warmfleet.control.controller import Controller
+from warmfleet.errors import InputError
+
+_MOST_BODY_BYTES = 4096
+
+
+class _Unpin(msgspec.Struct, forbid_unknown_fields=True):
+    model: str
+
+
+class _Pin(_Unpin):
+    replicas: int
+    for_s: float
+
+
+_Body = TypeVar("_Body", bound=_Unpin)
+
+
+def make_app(controller: Controller, admin_token: str) -> web.Application:
+    registry = CollectorRegistry()
+    registry.register(controller)
+
+    async def status(_: web.Request) -> web.Response:
+        return _json(controller.status())
+
+    async def metrics(_: web.Request) -> web.Response:
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=generate_latest(registry), headers=headers)
+
+    async def health(_: web.Request) -> web.Response:
+        if stalled := controller.stalled_models():
+            return _json({"status": "stalled", "models": stalled}, 503)
+        return _json({"status": "ok"})
+
+    async def read_command(request: web.Request, kind: type[_Body]) -> _Body:
+        offered = request.headers.get("Authorization", "").encode(errors="surrogateescape")
+        if not hmac.compare_digest(offered, f"Bearer {admin_token}".encode()):
+            raise web.HTTPUnauthorized(reason="The admin token is missing or wrong")
+        return msgspec.json.decode(await request.read(), type=kind)
+
+    async def pin(request: web.Request) -> web.Response:
+        command = await read_command(request, _Pin)
+        pinned = await controller.pin(command.model, command.replicas, command.for_s)
+        return _json({"model": command.model, "pin": pinned})
+
+    async def unpin(request: web.Request) -> web.Response:
+        command = await read_command(request, _Unpin)
+        await controller.unpin(command.model)
+        return _json({"model": command.model, "pin": None})
+
+    app = web.Application(middlewares=[_errors_as_json], client_max_size=_MOST_BODY_BYTES)
+    app.add_routes(
+        [
+            web.get("/", status),
+            web.get("/status", status),
+            web.get("/metrics", metrics),
+            web.get("/healthz", health),
+            web.post("/pin", pin),
+            web.post("/unpin", unpin),
+        ]
+    )
+    return app
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except (InputError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        return _json({"error": str(error)}, 400)
+    except sqlite3.Error as error:
+        return _json({"error": f"Nothing was changed, since it could not be saved: {error}."}, 503)
+    except web.HTTPClientError as error:
+        return _json({"error": f"{error.reason}."}, error.status)
+
+
+def _json(body: object, status: int = 200) -> web.Response:
+    encoded = msgspec.json.encode(body)
+    return web.Response(body=encoded, status=status, content_type="application/json")

@@ -1,0 +1,69 @@
+"""Every model's pools, and what an operator can ask of them."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+
+from warmfleet.control.metrics import status_metrics
+from warmfleet.control.pool_loop import PoolLoop
+from warmfleet.control.status import Json, model_status
+from warmfleet.control.store import Store
+from warmfleet.core.schedule import Pin
+from warmfleet.errors import InputError
+from warmfleet.gateway.server import Gateway
+
+_LONGEST_PIN_DAYS = 30
+
+
+class Controller:
+    def __init__(
+        self, models: dict[str, list[PoolLoop]], store: Store, gateway: Gateway | None
+    ) -> None:
+        self._models, self._store, self._gateway = models, store, gateway
+
+    def status(self) -> Json:
+        now_s = time.time()
+        return {
+            "models": {
+                model: model_status(loops, self._store.pins.get(model), now_s)
+                for model, loops in self._models.items()
+            }
+        }
+
+    def collect(self) -> Iterator[Metric]:
+        """Makes this a prometheus_client collector."""
+        yield from status_metrics(self.status())
+        if self._gateway:
+            yield from self._gateway.collect()
+
+    def stalled_models(self) -> list[str]:
+        models = self._models.items()
+        return [model for model, loops in models if not all(loop.is_healthy for loop in loops)]
+
+    async def pin(self, model: str, replicas: int, for_s: float) -> Pin:
+        [loop] = self._loops(model)
+        fewest, most = loop.pool.min_replicas, loop.pool.max_replicas
+        if not fewest <= replicas <= most:
+            raise InputError(
+                f"Cannot pin {model} at {replicas}: its bounds are {fewest} to {most}. Pin inside "
+                "them, or change `replicas` in fleet.yaml."
+            )
+        if not 0 < for_s <= _LONGEST_PIN_DAYS * 86_400:
+            raise InputError(
+                f"A pin lasts more than 0s and at most {_LONGEST_PIN_DAYS}d, not {for_s:.0f}s. For "
+                "a lasting count, change `replicas` in fleet.yaml."
+            )
+        pin = Pin(replicas, time.time() + for_s)
+        await asyncio.to_thread(self._store.set_pin, model, pin)
+        return pin
+
+    async def unpin(self, model: str) -> None:
+        self._loops(model)
+        await asyncio.to_thread(self._store.set_pin, model, None)
+
+    def _loops(self, model: str) -> list[PoolLoop]:
+        if model not in self._models:
+            raise InputError(f"There is no model {model!r}. There is: {', '.join(self._models)}.")
+        return self._models[model]

@@ -1,0 +1,64 @@
+"""/status as Prometheus gauges. A number that is not known has no series, and is never zero."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+
+from warmfleet.control.status import Json
+from warmfleet.core.decision import Alert, Basis, Reason
+from warmfleet.core.replicas import ReplicaState
+
+# A pool's status -> its values, each under its own label or "".
+_Values = Callable[[Json], dict[str, float | None]]
+
+
+def _rates(pool: Json) -> dict[str, float | None]:
+    sizing = pool["sizing"]
+    is_in_requests = sizing and sizing["basis"] is Basis.WORK
+    return {key: sizing[key] for key in ("demand", "expected_peak", "upper") if is_in_requests}
+
+
+def _attainment(pool: Json) -> dict[str, float | None]:
+    return dict(zip(("low", "high"), pool["observed"]["attainment_range"] or (), strict=False))
+
+
+_GAUGES: list[tuple[str, str, str, _Values]] = [
+    ("desired_replicas", "", "The count decided.", lambda pool: {"": pool["desired"]}),
+    ("wanted_replicas", "", "The count before limits.", lambda pool: {"": pool["wanted"]}),
+    (
+        "replicas", "state", "Replicas by state.",
+        lambda pool: {state: pool[state] for state in ReplicaState},
+    ),
+    (
+        "reason", "reason", "1 for what set the count.",
+        lambda pool: {reason: reason is pool["reason_code"] for reason in Reason},
+    ),
+    (
+        "alert", "alert", "1 while a person should look.",
+        lambda pool: {alert: alert in pool["alerts"] for alert in Alert},
+    ),
+    ("requests_per_second", "kind", "Offered demand, and its forecast.", _rates),
+    (
+        "capacity_requests_per_second", "", "What a lone replica carries inside the objective.",
+        lambda pool: {"": pool["learned"]["requests_per_s"]},
+    ),
+    ("attainment_ratio", "bound", "Requests inside the objective, over about a day.", _attainment),
+    ("start_seconds", "", "From order to ready.", lambda pool: {"": pool["learned"]["start_s"]}),
+    (
+        "decision_timestamp_seconds", "", "When the last decision was made.",
+        lambda pool: {"": pool["decided_at_s"]},
+    ),
+]  # fmt: skip
+
+
+def status_metrics(status: Json) -> Iterator[Metric]:
+    for name, label, description, values_of in _GAUGES:
+        labels = ["model", "pool", label] if label else ["model", "pool"]
+        family = GaugeMetricFamily(f"warmfleet_{name}", description, labels=labels)
+        for model, model_status in status["models"].items():
+            for pool, pool_status in model_status["pools"].items():
+                for key, value in values_of(pool_status).items():
+                    if value is not None:
+                        family.add_metric([model, pool, key][: len(labels)], value)
+        yield family

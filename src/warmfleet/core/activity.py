@@ -1,0 +1,141 @@
+"""What a pool's engines did during the last tick, from two successive readings.
+
+Counters are differenced replica by replica and only then summed, so that neither a restart nor a
+newcomer's lifetime total looks like traffic. A replica that is missing, stale or frozen is left
+out and counted as unmeasured: it is never taken for an idle one.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from warmfleet.core.readings import (
+    AT_S,
+    FIRST_COUNTER,
+    KV_USE,
+    OUTPUT_TOKENS,
+    RUNNING,
+    WAITING,
+    Floats,
+    Layout,
+    Readings,
+)
+from warmfleet.core.samples import GatewaySample, Histogram
+
+
+@dataclass(slots=True)
+class Activity:
+    """The measured replicas, a row each, and their sums. NaN is what no engine reports."""
+
+    ids: tuple[str, ...]
+    layout: Layout
+    before: Floats
+    after: Floats
+    change: Floats
+    total: list[float]  # of `change`, over the replicas
+    span_s: float
+    running: float
+    waiting: float
+    kv_use: float  # the mean
+    is_garbled: bool
+
+    def histogram(self, which: int) -> Histogram | None:
+        return self.layout.histogram(self.total, which)
+
+
+def activity_between(earlier: Readings, later: Readings, fresh_after_s: float) -> Activity | None:
+    """None if no replica has two usable readings."""
+    if earlier.layout != later.layout:
+        return None
+    ids, before, after = _paired(earlier, later)
+    is_garbled = is_partial = not math.isfinite(before.sum() + after.sum())
+    if is_partial:
+        is_garbled = bool(np.isinf(after).any())
+        before, after = (np.where(np.isinf(rows), np.nan, rows) for rows in (before, after))
+    change = after - before
+
+    is_usable = (change[:, AT_S] > 0) & (after[:, AT_S] > fresh_after_s)
+    if not (change[:, OUTPUT_TOKENS] > 0).all():
+        is_moving = (np.abs(change[:, AT_S + 1 :]) > 0).any(axis=1)
+        is_usable &= is_moving | (after[:, RUNNING] + after[:, WAITING] == 0)
+    if not is_usable.all():
+        ids = tuple(name for name, usable in zip(ids, is_usable, strict=True) if usable)
+        before, after, change = before[is_usable], after[is_usable], change[is_usable]
+    if not ids:
+        return None
+
+    went_back = change[:, FIRST_COUNTER:] < 0
+    if went_back.any():
+        # It restarted, so all that it counts is new, and what it held before is gone.
+        has_restarted = went_back.any(axis=1)
+        before = before.copy()
+        before[has_restarted, AT_S + 1 :] = 0
+        change = after - before
+
+    add_up = _sum_of_known if is_partial else _sum
+    total, gauges = add_up(change), add_up(after[:, :FIRST_COUNTER])
+    reporting_kv = int(np.isfinite(after[:, KV_USE]).sum()) if is_partial else len(ids)
+    kv_use = gauges[KV_USE] / max(reporting_kv, 1)
+    span_s = total[AT_S] / len(ids)
+    running, waiting = gauges[RUNNING], gauges[WAITING]
+    return Activity(
+        ids, later.layout, before, after, change, total, span_s,
+        running, waiting, kv_use, is_garbled,
+    )  # fmt: skip
+
+
+def _paired(earlier: Readings, later: Readings) -> tuple[tuple[str, ...], Floats, Floats]:
+    if earlier.ids == later.ids:
+        return later.ids, earlier.values, later.values
+    earlier_rows = {name: row for row, name in enumerate(earlier.ids)}
+    shared = {name: row for row, name in enumerate(later.ids) if name in earlier_rows}
+    before = earlier.values[[earlier_rows[name] for name in shared]]
+    return tuple(shared), before, later.values[list(shared.values())]
+
+
+def _sum(rows: Floats) -> list[float]:
+    sums: list[float] = rows.sum(axis=0).tolist()
+    return sums
+
+
+def _sum_of_known(rows: Floats) -> list[float]:
+    sums = np.where(np.isnan(rows).all(axis=0), np.nan, np.nansum(rows, axis=0))
+    return [float(each) for each in sums]
+
+
+@dataclass(frozen=True, slots=True)
+class GatewayActivity:
+    """What a gateway counted for one model during the last tick."""
+
+    span_s: float
+    offered: float
+    met: float
+    presumed_met: float
+    missed: float
+    prompt_lengths: Histogram | None
+    output_lengths: Histogram | None
+
+
+def gateway_activity_between(
+    earlier: GatewaySample | None, later: GatewaySample | None
+) -> GatewayActivity | None:
+    """None without two samples of one run of the gateway."""
+    if not (earlier and later) or later.at_s <= earlier.at_s or later.offered < earlier.offered:
+        return None
+    return GatewayActivity(
+        span_s=later.at_s - earlier.at_s,
+        offered=later.offered - earlier.offered,
+        met=later.met - earlier.met,
+        presumed_met=later.presumed_met - earlier.presumed_met,
+        missed=later.missed - earlier.missed,
+        prompt_lengths=_added(earlier.prompt_lengths, later.prompt_lengths),
+        output_lengths=_added(earlier.output_lengths, later.output_lengths),
+    )
+
+
+def _added(earlier: Histogram, later: Histogram) -> Histogram | None:
+    if later.count <= earlier.count:
+        return None
+    at_most = tuple(new - old for old, new in zip(earlier.at_most, later.at_most, strict=True))
+    return Histogram(later.edges, at_most, later.count - earlier.count, later.total - earlier.total)

@@ -1,0 +1,226 @@
+"""One decision a tick: observe, forecast, size, limit, explain.
+
+The live controller and the replay both call `Autoscaler.decide`, and nothing else. It reads no
+clock and does no I/O, so the same snapshots always give the same decisions.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+from warmfleet.core.activity import (
+    Activity,
+    GatewayActivity,
+    activity_between,
+    gateway_activity_between,
+)
+from warmfleet.core.budget import ErrorBudget
+from warmfleet.core.decision import Alert, Census, Decision, Limit, Reason, Sizing, Snapshot
+from warmfleet.core.demand import REQUEST_RATE, offered_demand
+from warmfleet.core.estimator import EngineKnowledge, Estimator
+from warmfleet.core.guards import Guards, Symptoms, symptoms
+from warmfleet.core.history import DemandHistory
+from warmfleet.core.limits import RecentNeed, binding_limit, schedule_floors
+from warmfleet.core.misses import Misses, count_misses, quantile_range
+from warmfleet.core.pool import Pool
+from warmfleet.core.readings import FINISHED, TTFT
+from warmfleet.core.replicas import ReplicaState
+from warmfleet.core.sizing import Sizer, size_by_concurrency, size_by_work
+from warmfleet.core.start_time import StartTimes
+
+_STALE_TICKS = 3
+_BLIND_ALERT_TICKS = 3  # a new replica is unmeasured for two
+_LEAST_HOLD_TICKS = 8
+_RECOVERY_TICKS = 8  # slow requests are counted when they end, well after the overload
+_LOADED = 0.5  # of capacity
+
+
+@dataclass
+class Memory:
+    """All that is worth keeping across a restart."""
+
+    engines: EngineKnowledge = field(default_factory=EngineKnowledge)
+    history: DemandHistory = field(default_factory=DemandHistory)
+    starts: StartTimes = field(default_factory=StartTimes)
+    budget: ErrorBudget = field(default_factory=ErrorBudget)
+
+
+class Autoscaler:
+    """Decides for one pool, and updates `memory` as it does."""
+
+    def __init__(self, pool: Pool, memory: Memory | None = None) -> None:
+        self.pool = pool
+        self.memory = memory or Memory()
+        self.estimator = Estimator(pool, self.memory.engines)
+        self._sizer = Sizer(self.memory.history, pool.tick_s)
+        self._guards = Guards()
+        self._recent_need = RecentNeed()
+        self._previous: Snapshot | None = None
+        self._timed_starts: set[str] = set()
+        self._desired = self._blind_ticks = self._silent_ticks = self._recovering_ticks = 0
+
+    def decide(self, snapshot: Snapshot) -> Decision:
+        pool, now_s = self.pool, snapshot.now_s
+        is_first = self._previous is None
+        engines, gateway = self._activity(snapshot)
+        start_s = self._time_starts(snapshot)
+        census = _census(snapshot, engines, overdue_s=2 * start_s + _STALE_TICKS * pool.tick_s)
+
+        sizing, seen = self._size(now_s, start_s, census, engines, gateway)
+        wanted = sizing.replicas if sizing else 0
+        guard_floor = self._guards.floor(seen, census.ready, census.starting - census.overdue)
+        breach = seen.breach if seen and guard_floor > wanted else None
+        wanted = max(wanted, guard_floor)
+
+        # A garbled number with no traffic is only the mean of nothing.
+        is_garbled = bool(engines and engines.is_garbled and not _is_idle(engines))
+        is_blind = bool(census.unmeasured or census.unready or is_garbled or not sizing)
+        self._blind_ticks = self._blind_ticks + 1 if is_blind else 0
+        self._silent_ticks = self._silent_ticks + 1 if census.unmeasured else 0
+        floors = self._floors(snapshot, wanted, census, start_s, is_first=is_first)
+        limit = binding_limit(pool, snapshot, wanted, floors)
+        self._desired = limit.replicas if limit else wanted
+
+        capacity = self.estimator.capacity
+        is_hopeless = bool(capacity and not capacity.is_attainable)
+        reason = Reason.UNATTAINABLE if is_hopeless else Reason.FORECAST
+        alerts = {
+            Alert.BLIND: self._silent_ticks >= _BLIND_ALERT_TICKS,
+            Alert.GARBLED: is_garbled,
+            Alert.UNREADY: census.unready,
+            Alert.STUCK_STARTING: census.overdue,
+            Alert.CAPPED: wanted > pool.max_replicas,
+            Alert.UNATTAINABLE: is_hopeless,
+        }
+        ttft = engines.histogram(TTFT) if engines else None
+        return Decision(
+            at_s=now_s,
+            desired=self._desired,
+            wanted=wanted,
+            reason=limit.reason if limit else breach.guard if breach else reason,
+            census=census,
+            start_s=start_s,
+            sizing=sizing,
+            breach=breach,
+            limit=limit,
+            alerts=tuple(alert for alert, is_raised in alerts.items() if is_raised),
+            lone_miss_share=capacity.lone_miss_share if capacity else 0.0,
+            queue_wait_s=seen.queue_wait_s if seen else math.nan,
+            kv_use=engines.kv_use if engines else math.nan,
+            ttft_range_s=quantile_range(ttft, pool.objective.attainment) if ttft else None,
+        )
+
+    def _activity(self, snapshot: Snapshot) -> tuple[Activity | None, GatewayActivity | None]:
+        previous, self._previous = self._previous, snapshot
+        if previous is None:
+            return None, None
+        fresh_after_s = snapshot.now_s - _STALE_TICKS * self.pool.tick_s
+        return (
+            activity_between(previous.readings, snapshot.readings, fresh_after_s),
+            gateway_activity_between(previous.gateway, snapshot.gateway),
+        )
+
+    def _time_starts(self, snapshot: Snapshot) -> float:
+        timed = {each.id: each.start_s for each in snapshot.replicas if each.start_s is not None}
+        for name, start_s in timed.items():
+            if name not in self._timed_starts:
+                self.memory.starts.add(start_s)
+        self._timed_starts = set(timed)
+        return self.memory.starts.lead_s(self.pool.start_s)
+
+    def _size(
+        self,
+        now_s: float,
+        start_s: float,
+        census: Census,
+        engines: Activity | None,
+        gateway: GatewayActivity | None,
+    ) -> tuple[Sizing | None, Symptoms | None]:
+        pool, known, budget = self.pool, self.memory.engines, self.memory.budget
+        self.estimator.observe(engines, gateway)
+        capacity = self.estimator.capacity
+        demand = offered_demand(engines, gateway, known.lengths, self.estimator.context_tokens)
+        is_counted = bool(gateway and gateway.offered)
+        is_partial = bool(census.unmeasured or census.unready) and not is_counted
+        self._sizer.price(capacity)
+        self._sizer.observe(now_s, demand, is_partial=is_partial)
+        level = self._sizer.level()
+
+        ready = max(census.ready, 1)
+        share_of_capacity = level / (ready * capacity.load(ready)) if capacity else math.nan
+        seen = None
+        if engines:
+            seen = symptoms(
+                pool.objective,
+                engines,
+                served_per_s=demand[REQUEST_RATE],
+                is_attainable=not capacity or capacity.is_attainable,
+                is_loaded=share_of_capacity > _LOADED,
+            )
+        self._spend(count_misses(pool.objective, engines, gateway), share_of_capacity, seen)
+
+        # An order takes effect a start later, and is placed on numbers up to a tick old.
+        tail = budget.tail(pool.objective.budget)
+        forecast = self._sizer.forecast(level, start_s + pool.tick_s, tail)
+        if not forecast:
+            return None, seen
+        is_lower_bound = is_partial or bool(seen and seen.breach and not is_counted)
+        if not capacity:
+            return size_by_concurrency(forecast, known.limits, is_lower_bound=is_lower_bound), seen
+        sizing = size_by_work(
+            forecast,
+            capacity,
+            trust=budget.capacity_trust,
+            waiting=seen.waiting if seen and seen.breach and seen.waiting > 0 else 0.0,
+            tick_s=pool.tick_s,
+            is_lower_bound=is_lower_bound,
+        )
+        return sizing, seen
+
+    def _spend(self, misses: Misses, share_of_capacity: float, seen: Symptoms | None) -> None:
+        capacity, budget = self.estimator.capacity, self.memory.budget
+        budget.observe(misses, self.pool.tick_s)
+        if share_of_capacity > 1 or (self._recovering_ticks and seen and seen.breach):
+            self._recovering_ticks = _RECOVERY_TICKS
+        elif self._recovering_ticks:
+            self._recovering_ticks -= 1
+        elif capacity and capacity.is_attainable and seen:
+            budget.observe_calm(misses, capacity.allowed_miss_share, share_of_capacity)
+
+    def _floors(
+        self, snapshot: Snapshot, wanted: int, census: Census, start_s: float, *, is_first: bool
+    ) -> list[Limit]:
+        pool, now_s = self.pool, snapshot.now_s
+        standing = max(census.current, self._desired)
+        if is_first:
+            self._recent_need.add(now_s, standing, Reason.ADOPTED)
+        elif self._blind_ticks >= _BLIND_ALERT_TICKS:  # what was needed meanwhile is not known
+            self._recent_need.add(now_s, standing)
+        self._recent_need.add(now_s, wanted)
+        window_s = max(start_s + pool.release_s, _LEAST_HOLD_TICKS * pool.tick_s)
+        floors = schedule_floors(pool, snapshot, start_s, standing)
+        if self._blind_ticks and not is_first:
+            floors.append(Limit(Reason.BLIND, standing))
+        return [*floors, self._recent_need.hold(now_s, window_s, standing)]
+
+
+def _is_idle(engines: Activity) -> bool:
+    return engines.running + engines.waiting == 0 and not engines.total[FINISHED] > 0
+
+
+def _census(snapshot: Snapshot, engines: Activity | None, overdue_s: float) -> Census:
+    census, measured = Census(), set(engines.ids if engines else ())
+    for replica in snapshot.replicas:
+        match replica.state:
+            case ReplicaState.READY:
+                census.ready += 1
+                census.unmeasured += replica.id not in measured
+            case ReplicaState.STARTING:
+                starting_s = snapshot.now_s - replica.ordered_at_s
+                census.starting += 1
+                census.overdue += starting_s > overdue_s
+                census.longest_start_s = max(census.longest_start_s, starting_s)
+            case ReplicaState.UNREADY:
+                census.unready += 1
+            case ReplicaState.DRAINING:
+                census.draining += 1
+    return census

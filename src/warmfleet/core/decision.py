@@ -1,0 +1,118 @@
+"""What goes into a decision and what comes out. Logs, metrics and status all render this record."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from warmfleet.core.readings import Readings
+from warmfleet.core.replicas import Replica
+from warmfleet.core.samples import GatewaySample
+from warmfleet.core.schedule import Pin
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    now_s: float
+    replicas: tuple[Replica, ...]
+    readings: Readings
+    gateway: GatewaySample | None = None
+    pin: Pin | None = None
+    epoch_s: float = 0.0  # the Unix time at which now_s is zero, for schedules
+
+
+class Reason(StrEnum):
+    """What set the count."""
+
+    FORECAST = "forecast"
+    QUEUE_WAIT = "queue_wait"
+    SLOW_FIRST_TOKENS = "slow_first_tokens"
+    KV_USE = "kv_use"
+    UNATTAINABLE = "unattainable"
+    RECENT_NEED = "recent_need"
+    ADOPTED = "adopted"
+    BLIND = "blind"
+    SCHEDULE = "schedule"
+    MINIMUM = "minimum"
+    MAXIMUM = "maximum"
+    PIN = "pin"
+
+
+class Alert(StrEnum):
+    """What a person should know, whatever the count."""
+
+    BLIND = "blind"
+    GARBLED = "garbled"
+    UNREADY = "unready"
+    STUCK_STARTING = "stuck_starting"
+    CAPPED = "capped"
+    UNATTAINABLE = "unattainable"
+
+
+class Basis(StrEnum):
+    """What demand and capacity are measured in."""
+
+    WORK = "work"  # shown as requests a second of the current length mix
+    CONCURRENCY = "concurrency"  # requests in flight: no profile yet, or no request counts
+
+
+@dataclass(slots=True)
+class Census:
+    ready: int = 0
+    starting: int = 0  # includes the overdue
+    overdue: int = 0
+    unready: int = 0
+    draining: int = 0
+    unmeasured: int = 0  # of the ready
+    longest_start_s: float = 0.0  # of those still starting
+
+    @property
+    def current(self) -> int:
+        return self.ready + self.starting + self.unready
+
+
+@dataclass(frozen=True, slots=True)
+class Breach:
+    guard: Reason
+    value: float
+    limit: float
+
+
+@dataclass(frozen=True, slots=True)
+class Sizing:
+    """The numbers behind a wanted count, in the unit of `basis`."""
+
+    basis: Basis
+    demand: float
+    expected_peak: float
+    upper: float  # the expected peak, plus the margin
+    backlog: float  # what it takes on top to clear the queue
+    per_replica: float
+    replicas: int
+    is_lower_bound: bool  # demand may be higher than what could be seen
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    """What made the count differ from the wanted one."""
+
+    reason: Reason
+    replicas: int
+    name: str = ""  # of a schedule
+    seconds: float = 0.0  # until a hold or a pin ends, or a schedule opens
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    at_s: float
+    desired: int
+    wanted: int  # before limits
+    reason: Reason
+    census: Census
+    start_s: float
+    sizing: Sizing | None  # None before any demand has been seen
+    breach: Breach | None  # the guard that raised `wanted`
+    limit: Limit | None
+    alerts: tuple[Alert, ...]
+    lone_miss_share: float
+    queue_wait_s: float  # NaN when unknown, as is kv_use
+    kv_use: float
+    ttft_range_s: tuple[float, float] | None  # holds the objective's quantile

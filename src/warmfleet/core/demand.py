@@ -1,0 +1,118 @@
+"""Offered demand: what clients asked for, which is more than was served when it matters most."""
+
+import math
+from dataclasses import dataclass, field
+
+from warmfleet.core.activity import Activity, GatewayActivity
+from warmfleet.core.lengths import LengthTally, Mix, fading
+from warmfleet.core.readings import (
+    CACHED_TOKENS,
+    FINISHED,
+    OUTPUT_LENGTHS,
+    OUTPUT_TOKENS,
+    PROMPT_LENGTHS,
+    PROMPT_TOKENS,
+    RUNNING,
+    TTFT,
+    WAITING,
+)
+from warmfleet.core.samples import Histogram
+
+# Demand is kept in tokens, not in work, so that its history stays true as the profile is learned.
+# The first three columns are in the order of the profile's per-token terms.
+PROMPT_RATE, OUTPUT_RATE, CONTEXT_RATE, REQUEST_RATE, CONCURRENCY = range(5)
+Demand = tuple[float, float, float, float, float]
+UNKNOWN: Demand = (math.nan,) * 5
+
+_DEEP_QUEUE_S = 20.0
+
+
+@dataclass
+class RecentLengths:
+    """The lengths of recent requests, from the engines or else from the gateway."""
+
+    prompts: LengthTally = field(default_factory=LengthTally)
+    outputs: LengthTally = field(default_factory=LengthTally)
+    prompt_tokens: float = 0.0
+    prefilled_tokens: float = 0.0  # those of prompt_tokens that were not cached
+
+    @property
+    def is_known(self) -> bool:
+        return self.prompts.count > 0
+
+    @property
+    def uncached_share(self) -> float:
+        share = self.prefilled_tokens / self.prompt_tokens if self.prompt_tokens > 0 else 1.0
+        return min(max(share, 0.01), 1.0)
+
+    def mix(self) -> Mix:
+        return Mix(self.prompts.lengths(), self.outputs.lengths(), self.uncached_share)
+
+    def observe(self, engines: Activity | None, gateway: GatewayActivity | None) -> None:
+        prompts = outputs = None
+        if engines:
+            prompts = _lengths(engines, PROMPT_LENGTHS, PROMPT_TOKENS)
+            outputs = _lengths(engines, OUTPUT_LENGTHS, OUTPUT_TOKENS)
+        if gateway and not (engines and engines.total[FINISHED] >= 0):
+            prompts, outputs = gateway.prompt_lengths, gateway.output_lengths
+        source = engines or gateway
+        if source and prompts and outputs:
+            self.prompts.add(prompts, source.span_s)
+            self.outputs.add(outputs, source.span_s)
+        if engines:
+            self._observe_cache(engines, prompts)
+
+    def _observe_cache(self, engines: Activity, prompts: Histogram | None) -> None:
+        counted, cached = engines.total[PROMPT_TOKENS], engines.total[CACHED_TOKENS]
+        asked, prefilled = counted, counted - cached
+        if math.isnan(cached):  # llama.cpp counts only what it computed
+            asked, prefilled = prompts.total if prompts else 0.0, counted
+        if asked + prefilled > 0:
+            kept = fading(prompts.count if prompts else 0, engines.span_s)
+            self.prompt_tokens = kept * self.prompt_tokens + asked
+            self.prefilled_tokens = kept * self.prefilled_tokens + prefilled
+
+
+def _lengths(engines: Activity, histogram: int, counter: int) -> Histogram | None:
+    finished, tokens = engines.total[FINISHED], engines.total[counter]
+    totals_only = Histogram((), (), finished, tokens) if finished > 0 and tokens >= 0 else None
+    return engines.histogram(histogram) or totals_only
+
+
+def offered_demand(
+    engines: Activity | None,
+    gateway: GatewayActivity | None,
+    lengths: RecentLengths,
+    context_tokens: float,
+) -> Demand:
+    """The tick's demand. A column that cannot be told is NaN."""
+    # Clients may go round the gateway, and engines do not see what it refused.
+    rates = [
+        gateway.offered / gateway.span_s if gateway else math.nan,
+        _arrivals_per_s(engines, lengths) if engines else math.nan,
+    ]
+    rate = max((rate for rate in rates if not math.isnan(rate)), default=math.nan)
+    # A queue grows without bound, so it says that there is a shortfall but not how large.
+    concurrency = engines.running + min(engines.waiting, engines.running) if engines else math.nan
+    if not lengths.is_known:
+        tokens = 0.0 if rate == concurrency == 0 else math.nan
+        return tokens, tokens, tokens, rate, concurrency
+    prompt_rate = rate * lengths.prompts.mean * lengths.uncached_share
+    output_rate = rate * lengths.outputs.mean
+    return prompt_rate, output_rate, output_rate * context_tokens, rate, concurrency
+
+
+def _arrivals_per_s(engines: Activity, lengths: RecentLengths) -> float:
+    """What finished, plus the growth of what is in flight."""
+    finished = engines.total[FINISHED]
+    if math.isnan(finished) and lengths.is_known:
+        finished = engines.total[OUTPUT_TOKENS] / lengths.outputs.mean
+    arrivals = finished + engines.total[RUNNING] + engines.total[WAITING]
+    rate = 0.0 if arrivals < 0 else arrivals / engines.span_s
+    # No engine counts clients that gave up. But the queue holds all who arrived during the wait of
+    # those now being served, which gives the rate (Little's law).
+    if engines.waiting > engines.running / 4 and (ttft := engines.histogram(TTFT)):
+        wait_s = ttft.total / ttft.count
+        if wait_s > _DEEP_QUEUE_S:
+            return max(rate, engines.waiting / wait_s)
+    return rate

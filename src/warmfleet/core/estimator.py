@@ -1,0 +1,132 @@
+"""The current best estimate of what a replica can carry, kept up to date from its counters."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from warmfleet.core.activity import Activity, GatewayActivity
+from warmfleet.core.capacity import Capacity
+from warmfleet.core.demand import RecentLengths
+from warmfleet.core.engine_limits import EngineLimits
+from warmfleet.core.learning import StepFit, Window
+from warmfleet.core.pool import Pool
+from warmfleet.core.profile import Profile
+from warmfleet.core.readings import (
+    AT_S,
+    OUTPUT_TOKENS,
+    RUNNING,
+    STEPS,
+    Floats,
+)
+
+# A window must be long against a step, since a prompt is counted only once it is done.
+_WINDOW_S, _WINDOW_STEPS = 10.0, 200
+_REFIT_TICKS = 60
+_MIX_SHIFT = 0.15
+BEYOND_SEEN = 2.0  # without a prior, trust the fit up to this multiple of the load seen
+
+
+@dataclass
+class EngineKnowledge:
+    """What has been learned about a pool's engines."""
+
+    lengths: RecentLengths = field(default_factory=RecentLengths)
+    steps: StepFit = field(default_factory=StepFit)
+    limits: EngineLimits = field(default_factory=EngineLimits)
+    # The hardest that a replica has worked, in tokens a second as in `Mix.tokens`.
+    busiest: Floats = field(default_factory=lambda: np.zeros(3))
+
+
+class Estimator:
+    """Learns on every tick, but refits only when that could change the answer."""
+
+    def __init__(self, pool: Pool, knowledge: EngineKnowledge) -> None:
+        self._pool, self._known = pool, knowledge
+        self.capacity: Capacity | None = None  # until both lengths and a profile are known
+        self.work_error: float | None = None  # relative; None while only the prior is known
+        self.context_tokens = 0.0
+        self._window: tuple[tuple[str, ...], Floats, Floats] | None = None
+        self._ticks_since_fit = 0
+        self._fitted_on: tuple[int, int | None, float, float] | None = None
+        self._refit()
+
+    def observe(self, engines: Activity | None, gateway: GatewayActivity | None) -> None:
+        self._known.lengths.observe(engines, gateway)
+        if engines:
+            self._known.limits.observe(engines)
+        if engines and self.context_tokens:
+            self._learn(engines)
+        self._ticks_since_fit += 1
+        if self._is_outdated():
+            self._refit()
+
+    def _learn(self, engines: Activity) -> None:
+        change = engines.change
+        fewest = np.minimum(engines.before[:, RUNNING], engines.after[:, RUNNING])
+        if self._window and self._window[0] == engines.ids:
+            _, so_far, fewest_so_far = self._window
+            if so_far.shape == change.shape:
+                change, fewest = so_far + change, np.minimum(fewest_so_far, fewest)
+        self._window = engines.ids, change, fewest
+        if not (change[0, AT_S] >= _WINDOW_S or change[0, STEPS] >= _WINDOW_STEPS):
+            return
+        self._window = None
+        known = self._known
+        known.limits.observe_sizes(engines, change)
+        prompt_tokens = known.lengths.prompts.mean * known.lengths.uncached_share
+        most_running = max(known.limits.plateau, 1)
+        window = Window(change, fewest, most_running, prompt_tokens, self.context_tokens)
+        known.steps.add(window, self.capacity.profile if self.capacity else None)
+
+        output_rate = np.fmax.reduce(change[:, OUTPUT_TOKENS] / change[:, AT_S])
+        per_output = [prompt_tokens / known.lengths.outputs.mean, 1, self.context_tokens]
+        tokens = output_rate * np.array(per_output)
+        if self._load_of(tokens) > self._load_of(known.busiest):
+            known.busiest = tokens
+
+    def _load_of(self, tokens_per_s: Floats) -> float:
+        if not self.capacity:
+            return float(tokens_per_s[1])
+        return self.capacity.profile.step_s(*tokens_per_s.tolist()) - self.capacity.profile.base_s
+
+    def _is_outdated(self) -> bool:
+        known = self._known
+        if not self._fitted_on or self._ticks_since_fit >= _REFIT_TICKS:
+            return True
+        windows, max_sequences, prompt_tokens, output_tokens = self._fitted_on
+        return (
+            known.steps.windows > 1.1 * windows
+            or (known.steps.windows > windows and known.steps.is_surprised)
+            or known.limits.max_sequences != max_sequences
+            or abs(math.log(known.lengths.prompts.mean / prompt_tokens)) > _MIX_SHIFT
+            or abs(math.log(known.lengths.outputs.mean / output_tokens)) > _MIX_SHIFT
+            or (self.capacity is not None and self._is_needlessly_cautious(self.capacity))
+        )
+
+    def _is_needlessly_cautious(self, capacity: Capacity) -> bool:
+        limit = capacity.load_limit
+        is_binding = limit < capacity.saturation_load
+        return is_binding and BEYOND_SEEN * self._load_of(self._known.busiest) > 1.05 * limit
+
+    def _refit(self) -> None:
+        known, prior = self._known, self._pool.profile
+        if not known.lengths.is_known:
+            return
+        mix = known.lengths.mix()
+        self.context_tokens = mix.context_tokens
+        self._ticks_since_fit = 0
+        means = known.lengths.prompts.mean, known.lengths.outputs.mean
+        self._fitted_on = (known.steps.windows, known.limits.max_sequences, *means)
+
+        if known.steps.is_ready:
+            fitted, self.work_error = known.steps.solve(prior, mix.tokens)
+            coefficients: tuple[float, float, float, float] = tuple(fitted.tolist())
+        elif prior:
+            coefficients = prior.coefficients_s
+        else:
+            return
+        profile = Profile(*coefficients, *known.limits.as_profile_limits(prior))
+        seen_load = float(known.busiest @ coefficients[1:])
+        load_limit = BEYOND_SEEN * seen_load if seen_load and not prior else 1.0
+        self.capacity = Capacity(profile, mix, self._pool.objective, load_limit)

@@ -1,0 +1,107 @@
+"""A decision in words."""
+
+from warmfleet.core.decision import Alert, Basis, Breach, Decision, Limit, Reason, Sizing
+from warmfleet.core.wording import as_sentence, duration, number
+
+
+def explain(decision: Decision) -> str:
+    """What was decided, what bound it, and the numbers behind it."""
+    current, desired = decision.census.current, decision.desired
+    if desired == current:
+        action = f"holding {desired}"
+    else:
+        action = f"{'growing' if desired > current else 'shrinking'} from {current} to {desired}"
+    sentences = []
+    if decision.limit:
+        wanted = f"wanted {decision.wanted}, " if decision.sizing else ""
+        sentences.append(f"{wanted}{action}: {_limit(decision.limit, decision)}")
+    if decision.breach:
+        sentences.append(_breach(decision.breach, decision))
+    if Alert.UNATTAINABLE in decision.alerts:
+        sentences.append(explain_alert(Alert.UNATTAINABLE, decision))
+    sentences.append(_sizing(decision.sizing, decision.start_s))
+    if not decision.limit:
+        sentences[0] = f"{action}: {sentences[0]}"
+    return " ".join(as_sentence(sentence) for sentence in sentences)
+
+
+def explain_alert(alert: Alert, decision: Decision) -> str:
+    census = decision.census
+    match alert:
+        case Alert.BLIND:
+            return f"no fresh metrics from {census.unmeasured} of {census.ready} ready replicas"
+        case Alert.GARBLED:
+            return "an engine with traffic reports a number that is NaN, infinite or negative"
+        case Alert.UNREADY:
+            return f"{census.unready} of {census.current} replicas fail their health check"
+        case Alert.STUCK_STARTING:
+            return (
+                f"{census.overdue} of {census.starting} starting replicas are no longer counted "
+                f"on: the oldest was ordered {duration(census.longest_start_s)} ago, and a start "
+                f"takes {duration(decision.start_s)}"
+            )
+        case Alert.CAPPED:
+            return f"{decision.wanted} replicas are wanted, which is more than replicas.max"
+        case Alert.UNATTAINABLE:
+            return (
+                f"more replicas cannot help: {decision.lone_miss_share:.1%} of requests would miss "
+                "the objective even alone on a replica, so the fleet is sized only to keep up; use "
+                "faster hardware or loosen the objective"
+            )
+
+
+def _limit(limit: Limit, decision: Decision) -> str:
+    left = duration(abs(limit.seconds))
+    match limit.reason:
+        case Reason.PIN:
+            return f"pinned for another {left}"
+        case Reason.SCHEDULE:
+            when = f"in {left}" if limit.seconds > 0 else "now"
+            return f"schedule {limit.name!r} needs them ready {when}"
+        case Reason.MINIMUM:
+            return f"replicas.min is {limit.replicas}"
+        case Reason.MAXIMUM:
+            return f"replicas.max is {limit.replicas}"
+        case Reason.ADOPTED:
+            return f"they were found running, and are watched for another {left} before any goes"
+        case Reason.BLIND:
+            return f"nothing is scaled in while {_blindness(decision)}"
+        case _:
+            return f"they were needed lately, and keeping them {left} more beats a new start"
+
+
+def _blindness(decision: Decision) -> str:
+    for alert in (Alert.UNREADY, Alert.GARBLED):
+        if alert in decision.alerts:
+            return explain_alert(alert, decision)
+    if decision.census.unmeasured:
+        return f"there are {explain_alert(Alert.BLIND, decision)}"
+    return "demand is unknown"
+
+
+def _breach(breach: Breach, decision: Decision) -> str:
+    match breach.guard:
+        case Reason.QUEUE_WAIT:
+            seen = f"requests queue for {duration(breach.value)} (guard: {duration(breach.limit)})"
+        case Reason.KV_USE:
+            seen = f"the KV cache is {breach.value:.0%} full (guard: {breach.limit:.0%})"
+        case _:
+            seen = f"{breach.value:.0%} of first tokens are late (guard: {breach.limit:.1%})"
+    return f"{seen} on {decision.census.ready} ready"
+
+
+def _sizing(sizing: Sizing | None, start_s: float) -> str:
+    if sizing is None:
+        return "no demand has been measured"
+    unit = "requests/s" if sizing.basis is Basis.WORK else "requests in flight"
+    at_least = "at least " if sizing.is_lower_bound else ""
+    text = (
+        f"demand is {at_least}{number(sizing.demand)} {unit}, and with a margin up to "
+        f"{number(sizing.upper)} within a start of {duration(start_s)}"
+    )
+    if sizing.backlog >= 0.005:
+        text += f", plus {number(sizing.backlog)} to clear the queue"
+    text += f"; a replica carries {number(sizing.per_replica)}"
+    if sizing.basis is Basis.CONCURRENCY:
+        text += " (sized by concurrency until requests have been counted and timed)"
+    return text

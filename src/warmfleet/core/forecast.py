@@ -1,0 +1,154 @@
+"""An upper quantile of the peak demand during the coming start time.
+
+The expected peak is the current level plus a weighted sum of clues: how the level stands against
+longer averages and recent peaks, whether it is climbing, and what followed at this time on earlier
+days and a week ago. The weights are fitted by replaying the history against itself, so a clue that
+has not helped on this traffic gets none. The errors of that same backtest give the margin.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfleet.core.readings import Floats
+
+Indexes = NDArray[np.int64]
+
+_DAY_S = 86_400
+_BACKTEST_DAYS = 7
+_MOST_BACKTESTS = 1500
+# For: a constant, two averages, three peaks, a steady climb, the daily shape and the weekly one.
+_PRIOR_WEIGHTS = np.array([0, 0, 0, 0, 0, 0, 1, 0.5, 0.5])
+_PRIOR_STRENGTH = 1.0
+_FIRST_MARGIN = 0.08  # until there are errors to go by
+_FREAK_HORIZONS = 2  # so many of the worst errors never set the margin: one step is no pattern
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    """In the unit of the series."""
+
+    level: float
+    expected_peak: float
+    upper: float
+
+
+@dataclass(frozen=True)
+class Forecaster:
+    """Weights and errors fitted to a series with one value a bucket."""
+
+    horizon: int  # in buckets, as is the day
+    day: int
+    weights: Floats
+    errors: Floats  # as multiples of `_Clues.unrest`, largest first
+    horizons_tested: float
+
+    @classmethod
+    def fit(cls, series: Floats, bucket_s: float, horizon_s: float) -> "Forecaster":
+        horizon, day = max(math.ceil(horizon_s / bucket_s), 2), round(_DAY_S / bucket_s)
+        past = _Past(series, horizon, day)
+        last = len(series) - 1 - past.reach
+        first = max(last - _BACKTEST_DAYS * day, horizon)
+        stride = max(math.ceil((last - first) / _MOST_BACKTESTS), 1)
+        at = np.arange(last, first, -stride)
+        at = at[np.isfinite(series[at] + series[at + past.reach])]
+        clues = past.clues(at)
+        is_telling = clues.size > 0  # there is nothing to learn from silence
+        at, clues = at[is_telling], past.clues(at[is_telling])
+
+        rises = past.coming_peak(at) - clues.level
+        # Clipped, so that one leap from near silence does not outweigh a week.
+        scaled = (np.c_[clues.values, rises] / clues.size[:, None]).clip(-3, 3)
+        inputs, outputs = scaled[:, :-1], scaled[:, -1]
+        prior = _PRIOR_STRENGTH * horizon / stride / 10
+        weights = np.linalg.solve(
+            inputs.T @ inputs + prior * np.eye(len(_PRIOR_WEIGHTS)),
+            inputs.T @ outputs + prior * _PRIOR_WEIGHTS,
+        )
+        errors = (rises - clues.values @ weights) / clues.unrest
+        return cls(horizon, day, weights, np.sort(errors)[::-1], len(at) * stride / horizon)
+
+    def forecast(self, series: Floats, tail: float) -> Forecast:
+        """The peak that is exceeded with probability `tail`."""
+        clues = _Past(series, self.horizon, self.day).clues(np.array([len(series) - 1]))
+        level = float(clues.level[0])
+        peak = max(level + float(clues.values[0] @ self.weights), 0.0)
+        trust = min(self.horizons_tested / (12 * _FREAK_HORIZONS), 1.0)
+        margin = (1 - trust) * _FIRST_MARGIN * peak
+        if self.horizons_tested > 2 * _FREAK_HORIZONS:
+            rank = int(len(self.errors) * max(tail, _FREAK_HORIZONS / self.horizons_tested))
+            margin = max(margin, float(self.errors[rank] * clues.unrest[0]))
+        return Forecast(level, peak, peak + margin)
+
+
+@dataclass(frozen=True)
+class _Clues:
+    """What was known at some moments, a row each."""
+
+    level: Floats
+    size: Floats  # of demand around then
+    unrest: Floats  # how far demand was apt to move
+    values: Floats
+
+
+class _Past:
+    """Windows on a series. The backtest and the forecast see it through the same code."""
+
+    def __init__(self, series: Floats, horizon: int, day: int) -> None:
+        self._horizon, self._day = horizon, day
+        self._series = _bridged(series)
+        # Shorter bursts are absorbed by the engines' batches, and capacity allows for them.
+        self._smoothing = max(round(horizon / 5), 1)
+        self.reach = horizon + self._smoothing - 1
+
+    def coming_peak(self, at: Indexes) -> Floats:
+        peaks: Floats = self._levels(at + self.reach, self.reach).max(axis=-1)
+        return peaks
+
+    def clues(self, at: Indexes) -> _Clues:
+        horizon = self._horizon
+        levels = self._levels(at, 36 * horizon)
+        level = levels[:, 0]
+        mean, long_mean = levels[:, :horizon].mean(axis=1), levels[:, : 4 * horizon].mean(axis=1)
+        peaks = [levels[:, : count * horizon].max(axis=1) for count in (1, 6, 36)]
+        size = np.maximum(level, mean) + 0.05 * peaks[-1]
+        moves = np.abs(levels[:, : 8 * horizon] - levels[:, horizon : 9 * horizon])
+        unrest = np.sort(moves)[:, 4 * horizon] + 0.03 * size
+        # The least of three rises in a row, so that a single step is not taken for a climb.
+        lag = max(horizon // 2, self._smoothing)
+        rises = -np.diff(levels[:, : 3 * lag + 1 : lag])
+        climb = rises.min(axis=1).clip(0) * self.reach / lag
+        daily, weekly = self._seasonal_rises(at)
+        values = [size, *(np.array([mean, long_mean, *peaks]) - level), climb, daily, weekly]
+        return _Clues(level, size, unrest, np.array(values).T)
+
+    def _seasonal_rises(self, at: Indexes) -> tuple[Floats, Floats]:
+        """The usual rise at this time of day, and by how much last week's differed."""
+        then = at[:, None] - self._day * np.arange(1, 8)
+        is_seen = (then >= self._horizon) & (self._day > self.reach)
+        rises = self.coming_peak(then) - self._levels(then, self._horizon).mean(axis=-1)
+        ordered, days = np.sort(np.where(is_seen, rises, np.inf)), is_seen.sum(axis=1)
+        rows = np.arange(len(at))
+        median = (ordered[rows, (days - 1) // 2] + ordered[rows, days // 2]) / 2
+        daily = np.where(days > 0, median, 0)
+        return daily, np.where(is_seen[:, -1], rises[:, -1] - daily, 0)
+
+    def _levels(self, at: Indexes, count: int) -> Floats:
+        """The smoothed series at each moment and before it, newest first."""
+        back = np.arange(count + self._smoothing)
+        sums = self._series.take(at[..., None] - back, mode="clip").cumsum(axis=-1)
+        ends = sums[..., self._smoothing - 1 : -1].copy()
+        ends[..., 1:] -= sums[..., : count - 1]
+        levels: Floats = ends / self._smoothing
+        return levels
+
+
+def _bridged(series: Floats) -> Floats:
+    """Carry the last known value across gaps."""
+    is_known = np.isfinite(series)
+    if is_known.all():
+        return series
+    known_at = np.where(is_known, np.arange(len(series)), is_known.argmax())
+    return series[np.maximum.accumulate(known_at)]

@@ -1,0 +1,89 @@
+"""Symptoms that raise the count whatever the model says.
+
+A guard asks for a step above the replicas that are *ready*, and only once the last step has had
+its effect. Otherwise the same shortfall would be bought again on every tick of a start.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+from warmfleet.core.activity import Activity
+from warmfleet.core.decision import Breach, Reason
+from warmfleet.core.misses import over_limit
+from warmfleet.core.objective import Objective
+from warmfleet.core.readings import QUEUE_S, QUEUE_WAITS, TTFT
+
+_LASTING_TICKS = 3
+_SETTLING_TICKS = 4
+_STEP = 0.1  # of the ready replicas, and one at least
+_FULL_KV = 0.9
+_LATE_BUDGETS = 5
+_LEAST_WAIT_S = 0.5  # every request waits for a step or two
+_HOPELESS_WAIT_S = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Symptoms:
+    queue_wait_s: float
+    waiting: float
+    breach: Breach | None
+
+
+def symptoms(
+    objective: Objective,
+    engines: Activity,
+    *,
+    served_per_s: float,
+    is_attainable: bool,
+    is_loaded: bool,
+) -> Symptoms:
+    """`is_loaded` is whether load is high enough to be the cause of slow first tokens."""
+    wait_s = _queue_wait_s(engines, served_per_s)
+    first_token_s = min(objective.ttft_s, objective.latency_s)
+    most_wait_s = max(first_token_s / 2, _LEAST_WAIT_S if is_attainable else _HOPELESS_WAIT_S)
+    breach = None
+    if wait_s > most_wait_s:
+        breach = Breach(Reason.QUEUE_WAIT, wait_s, most_wait_s)
+    elif engines.kv_use > _FULL_KV:
+        breach = Breach(Reason.KV_USE, engines.kv_use, _FULL_KV)
+    elif is_attainable and is_loaded and (ttft := engines.histogram(TTFT)):
+        late_share = over_limit(ttft, first_token_s).certain / ttft.count
+        most_late = min(_LATE_BUDGETS * objective.budget, 0.5)
+        if late_share > most_late:
+            breach = Breach(Reason.SLOW_FIRST_TOKENS, late_share, most_late)
+    return Symptoms(wait_s, engines.waiting, breach)
+
+
+def _queue_wait_s(engines: Activity, served_per_s: float) -> float:
+    """From sums, never from buckets: vLLM's first one ends at 0.3 s."""
+    if not engines.waiting > 0:
+        return 0.0
+    waits = engines.total[QUEUE_WAITS]
+    if waits > 0:
+        # Waits are recorded when requests end, so a queue that has just formed is not yet in them.
+        return max(engines.total[QUEUE_S], engines.waiting * engines.span_s) / waits
+    if served_per_s > 0:
+        return engines.waiting / served_per_s
+    return math.nan
+
+
+class Guards:
+    def __init__(self) -> None:
+        self._breached_ticks = self._settled_ticks = self._ready = 0
+        self._waiting: deque[float] = deque(maxlen=_SETTLING_TICKS)
+
+    def floor(self, seen: Symptoms | None, ready: int, arriving: int) -> int:
+        """The replicas that the symptoms call for now; 0 if none."""
+        self._settled_ticks = 0 if ready > self._ready else self._settled_ticks + 1
+        self._ready = ready
+        self._breached_ticks = self._breached_ticks + 1 if seen and seen.breach else 0
+        if not seen:
+            return 0
+        longest_queue = max(self._waiting, default=0)
+        self._waiting.append(seen.waiting)
+        is_clearing = longest_queue > ready and seen.waiting < 0.95 * longest_queue
+        is_help_coming = arriving or is_clearing or self._settled_ticks < _SETTLING_TICKS
+        if self._breached_ticks < _LASTING_TICKS or is_help_coming:
+            return 0
+        return ready + math.ceil(_STEP * ready)

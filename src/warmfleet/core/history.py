@@ -1,0 +1,56 @@
+"""Demand over the last two weeks, in buckets of a few ticks."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from warmfleet.core.demand import UNKNOWN, Demand
+from warmfleet.core.readings import Floats
+
+_KEPT_S = 15 * 86_400  # two of every weekday
+_MOST_BUCKETS = 36_000
+
+
+@dataclass
+class DemandHistory:
+    """A row a bucket, oldest first, in the columns of `Demand`. NaN where nothing was seen."""
+
+    bucket_s: float = 60.0
+    rows: Floats = field(default_factory=lambda: np.empty((0, len(UNKNOWN))))
+    open_bucket: int | None = None  # the one being filled, counted from the clock's zero
+    open_ticks: list[Demand] = field(default_factory=list)
+
+    def add(self, now_s: float, demand: Demand) -> bool:
+        """Record the tick that ends now. True if that closed a bucket."""
+        bucket = int(now_s // self.bucket_s)
+        elapsed = 0 if self.open_bucket is None else bucket - self.open_bucket
+        self.open_bucket = bucket
+        self.open_ticks.append(demand)
+        if elapsed <= 0:  # when the clock is set back, the bucket just carries on
+            return False
+        kept = min(int(_KEPT_S / self.bucket_s), _MOST_BUCKETS)
+        if elapsed > 1:  # the controller was down: this tick belongs after the gap
+            closed = [_mean(self.open_ticks[:-1]), *[UNKNOWN] * min(elapsed - 1, kept)]
+            self.open_ticks = [demand]
+        else:
+            closed, self.open_ticks = [_mean(self.open_ticks)], []
+        self.rows = np.concatenate([self.rows, closed])[-kept:]
+        return True
+
+    def rebucket(self, bucket_s: float) -> None:
+        """Keep the history's shape when the tick is changed."""
+        if bucket_s == self.bucket_s:
+            return
+        ratio = bucket_s / self.bucket_s
+        ages = np.arange(min(int(len(self.rows) / ratio), _MOST_BUCKETS))[::-1] * ratio
+        self.rows = self.rows[len(self.rows) - 1 - ages.astype(int)]
+        if self.open_bucket is not None:
+            self.open_bucket = int(self.open_bucket / ratio)
+        self.bucket_s = bucket_s
+
+
+def _mean(ticks: list[Demand]) -> list[float]:
+    columns = zip(*ticks or [UNKNOWN], strict=True)
+    known = ([value for value in column if not math.isnan(value)] for column in columns)
+    return [sum(values) / len(values) if values else math.nan for values in known]

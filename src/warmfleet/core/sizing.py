@@ -1,0 +1,112 @@
+"""From the history of demand to a number of replicas."""
+
+import math
+from collections import deque
+
+import numpy as np
+
+from warmfleet.core.capacity import Capacity
+from warmfleet.core.decision import Basis, Sizing
+from warmfleet.core.demand import CONCURRENCY, Demand
+from warmfleet.core.engine_limits import EngineLimits
+from warmfleet.core.estimator import BEYOND_SEEN
+from warmfleet.core.forecast import Forecast, Forecaster
+from warmfleet.core.history import DemandHistory
+
+BUCKET_TICKS = 4
+_LEVEL_TICKS = 8
+_BACKLOG_TICKS = 40  # the time allowed for clearing a queue: 10 minutes at the default tick
+_REFIT_BUCKETS = 60
+_SLOT_USE = 0.7  # of an engine's slots, when nothing else is known about it
+
+
+class Sizer:
+    """Forecasts once a bucket. Between those, only the current level can raise the answer."""
+
+    def __init__(self, history: DemandHistory, tick_s: float) -> None:
+        history.rebucket(BUCKET_TICKS * tick_s)
+        self._history, self._tick_s = history, tick_s
+        self._recent: deque[Demand] = deque(maxlen=_LEVEL_TICKS)
+        self._forecaster: Forecaster | None = None
+        self._forecast: Forecast | None = None
+        self._is_stale = True
+        self._buckets_since_fit = 0
+        self._capacity: Capacity | None = None
+        self._prices = (0.0,) * 5
+
+    def observe(self, now_s: float, demand: Demand, *, is_partial: bool) -> None:
+        """Demand seen on only some replicas may raise the level, but never lowers it."""
+        if is_partial:
+            usual = np.mean(self._recent, axis=0) if self._recent else demand
+            demand = tuple(np.where(np.less(demand, usual), usual, demand).tolist())
+        self._recent.append(demand)
+        if self._history.add(now_s, demand):
+            self._is_stale = True
+            self._buckets_since_fit += 1
+
+    def price(self, capacity: Capacity | None) -> None:
+        """Measure demand in work from now on or, without a capacity, in requests in flight."""
+        if capacity is self._capacity and any(self._prices):
+            return
+        if (capacity is None) != (self._capacity is None):
+            self._forecaster = None
+        self._capacity, self._is_stale = capacity, True
+        self._prices = (*capacity.profile.coefficients_s[1:], 0, 0) if capacity else (0, 0, 0, 0, 1)
+
+    def level(self) -> float:
+        """The demand of the last few ticks; NaN if none of them is known."""
+        if self._capacity:
+            prompt_s, output_s, context_s, *_ = self._prices
+            values = [p * prompt_s + o * output_s + c * context_s for p, o, c, _, _ in self._recent]
+        else:
+            values = [demand[CONCURRENCY] for demand in self._recent]
+        known = [value for value in values if not math.isnan(value)]
+        return sum(known) / len(known) if known else math.nan
+
+    def forecast(self, level: float, horizon_s: float, tail: float) -> Forecast | None:
+        if self._is_stale:
+            self._is_stale = False
+            self._forecast = self._fresh_forecast(horizon_s, tail)
+        made = self._forecast
+        if math.isnan(level):
+            return None
+        if not made or level > made.upper:
+            return Forecast(level, level, level)
+        return Forecast(level, made.expected_peak, made.upper)
+
+    def _fresh_forecast(self, horizon_s: float, tail: float) -> Forecast | None:
+        rows = self._history.rows
+        series = rows[:, :3] @ self._prices[:3] if self._capacity else rows[:, CONCURRENCY]
+        if not np.isfinite(series[-2:]).any():
+            return None
+        if not self._forecaster or self._buckets_since_fit >= min(len(rows) / 8, _REFIT_BUCKETS):
+            self._forecaster = Forecaster.fit(series, self._history.bucket_s, horizon_s)
+            self._buckets_since_fit = 0
+        return self._forecaster.forecast(series, tail)
+
+
+def size_by_work(
+    forecast: Forecast,
+    capacity: Capacity,
+    *,
+    trust: float,
+    waiting: float,
+    tick_s: float,
+    is_lower_bound: bool,
+) -> Sizing:
+    backlog = waiting / (_BACKLOG_TICKS * tick_s)
+    work_s = capacity.work_s
+    replicas = capacity.replicas_for((forecast.upper + backlog * work_s) / trust)
+    per_replica = trust * capacity.requests_per_s(max(replicas, 1))
+    rates = forecast.level / work_s, forecast.expected_peak / work_s, forecast.upper / work_s
+    return Sizing(Basis.WORK, *rates, backlog, per_replica, replicas, is_lower_bound)
+
+
+def size_by_concurrency(
+    forecast: Forecast, limits: EngineLimits, *, is_lower_bound: bool
+) -> Sizing:
+    slots = limits.max_sequences
+    per_replica = _SLOT_USE * slots if slots else BEYOND_SEEN * max(limits.plateau, 1)
+    replicas = math.ceil(forecast.upper / per_replica)
+    numbers = forecast.level, forecast.expected_peak, forecast.upper, 0.0, per_replica
+    return Sizing(Basis.CONCURRENCY, *numbers, replicas, is_lower_bound)

@@ -1,0 +1,19 @@
+"""Numbers and clauses as a person would write them."""
+
+
+def as_sentence(clause: str) -> str:
+    return f"{clause[:1].upper()}{clause[1:]}."
+
+
+def duration(seconds: float) -> str:
+    for unit, unit_s in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * unit_s:
+            return f"{number(seconds / unit_s)} {unit}"
+    return f"{number(seconds)} s"
+
+
+def number(value: float) -> str:
+    """About three digits, and never an exponent."""
+    if value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.{1 if value >= 10 else 2 if value >= 0.1 else 3}f}".rstrip("0").rstrip(".")

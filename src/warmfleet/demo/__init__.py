@@ -1,0 +1,1 @@
+"""The real controller and gateway over emulated replicas, on a shortened clock."""

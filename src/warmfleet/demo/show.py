@@ -1,0 +1,129 @@
+"""Run the demo, narrate it, and sum it up."""
+
+import asyncio
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from warmfleet.config.load import load_settings
+from warmfleet.control.controller import Controller
+from warmfleet.control.run import running
+from warmfleet.control.status import Json
+from warmfleet.demo import stage
+from warmfleet.demo.clients import Clients
+from warmfleet.errors import WarmfleetError
+from warmfleet.traffic.generate import generate_requests
+
+Say = Callable[[str], None]
+
+_LOOK_S = 0.25
+_ROW_S = 5
+_FIRST_START_TIMEOUT_S = 60
+_STATES = {"ready": "#", "starting": "+", "draining": "-"}
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Measured by the clients, against emulated engines."""
+
+    requests: int
+    attainment: float
+    failed: int
+    most_replicas: int
+    last_replicas: int
+    replica_seconds: float
+    fixed_replica_seconds: float  # of the largest fleet, held throughout
+    learned_requests_per_s: float | None
+    learned_start_s: float
+
+
+async def show(say: Say, rates: Sequence[tuple[float, float]] = stage.RATES) -> Summary:
+    slo = stage.SLO
+    say(
+        "The controller and the gateway are real. The engines and the traffic are emulated, on a\n"
+        f"shortened clock: a day passes in two minutes, and a replica starts in {stage.START_S} s."
+        f"\nObjective: {slo['attainment']} of requests get a first token in {slo['ttft']}, "
+        f"then one every {slo['tpot']}.\n"
+        "warmfleet is given no profile, threshold or schedule. It learns as it goes."
+    )
+    with tempfile.TemporaryDirectory(prefix="warmfleet-demo-") as folder:
+        settings = load_settings(stage.write_fleet(Path(folder)))
+        assert settings.gateway
+        objective = settings.models[stage.MODEL].slo.objective()
+        clients = Clients(f"http://{settings.gateway.listen}", stage.MODEL, objective)
+        requests = generate_requests(rates, stage.MEAN_PROMPT_TOKENS, stage.MEAN_OUTPUT_TOKENS, 0)
+        async with running(settings) as controller:
+            say(f"\nStarting the first replica. Live status: http://{settings.listen}/status\n")
+            await _first_replica(controller)
+            narrator = _Narrator(controller, clients, rates, say)
+            async with asyncio.TaskGroup() as tasks:
+                sending = tasks.create_task(clients.send(requests))
+                while not sending.done():
+                    narrator.look()
+                    await asyncio.sleep(_LOOK_S)
+            return narrator.summary()
+
+
+async def _first_replica(controller: Controller) -> None:
+    deadline_s = time.monotonic() + _FIRST_START_TIMEOUT_S
+    while not (model := _status(controller))["ready"]:
+        if time.monotonic() > deadline_s:
+            raise WarmfleetError(f"The emulator did not start. {' '.join(model['problems'])}")
+        await asyncio.sleep(_LOOK_S)
+
+
+def _status(controller: Controller) -> Json:
+    model: Json = controller.status()["models"][stage.MODEL]
+    return model
+
+
+class _Narrator:
+    def __init__(
+        self,
+        controller: Controller,
+        clients: Clients,
+        rates: Sequence[tuple[float, float]],
+        say: Say,
+    ) -> None:
+        self._controller, self._clients, self._say = controller, clients, say
+        self._rates = np.array(rates).T
+        self._began_s = time.monotonic()
+        self._sizes: list[tuple[float, int]] = []
+        self._next_row_s = 0.0
+        self._desired = 1
+        say(" time  requests/s  replicas  in time    (# ready, + starting, - draining)")
+
+    def look(self) -> None:
+        model, at_s = _status(self._controller), time.monotonic() - self._began_s
+        self._sizes.append((at_s, sum(model[state] for state in _STATES)))
+        if model["desired"] != self._desired:
+            self._desired = model["desired"]
+            self._say(f"{at_s:4.0f}s  {model['reason']}")
+        if at_s >= self._next_row_s:
+            self._next_row_s += _ROW_S
+            replicas = "".join(mark * model[state] for state, mark in _STATES.items())
+            rate = np.interp(at_s, *self._rates)
+            share = f"{self._attainment():7.1%}" if self._clients.outcomes else ""
+            self._say(f"{at_s:4.0f}s  {rate:10.0f}  {replicas:{stage.MOST_REPLICAS}}  {share}")
+
+    def summary(self) -> Summary:
+        times_s, sizes = np.array(self._sizes).T
+        [pool] = _status(self._controller)["pools"].values()
+        return Summary(
+            requests=self._clients.outcomes.total(),
+            attainment=self._attainment(),
+            failed=self._clients.outcomes["failed"],
+            most_replicas=int(sizes.max()),
+            last_replicas=int(sizes[-1]),
+            replica_seconds=float(np.diff(times_s) @ sizes[:-1]),
+            fixed_replica_seconds=float(sizes.max() * (times_s[-1] - times_s[0])),
+            learned_requests_per_s=pool["learned"]["requests_per_s"],
+            learned_start_s=pool["learned"]["start_s"],
+        )
+
+    def _attainment(self) -> float:
+        return self._clients.outcomes["met"] / self._clients.outcomes.total()

@@ -1,0 +1,54 @@
+"""A replay's outcome for people and for programs."""
+
+import csv
+from typing import Any, TextIO
+
+from warmfleet.core.explain import explain, explain_alert
+from warmfleet.core.wording import as_sentence, duration
+from warmfleet.replay.run import Outcome, Setup
+from warmfleet.traffic.trace import Trace
+
+
+def summary(trace: Trace, setup: Setup, outcome: Outcome) -> dict[str, Any]:
+    pool = setup.pool
+    sizes = [sum(counts) for at_s, *counts in outcome.timeline if at_s + pool.tick_s > setup.skip_s]
+    price = pool.cost_per_hour
+    return {
+        "model": pool.model,
+        "policy": f"fixed:{setup.fixed_replicas}" if setup.fixed_replicas else "warmfleet",
+        "requests": outcome.requests,
+        "attainment": outcome.attainment,
+        "objective": pool.objective.attainment,
+        "replica_hours": outcome.replica_hours,
+        "hours": outcome.hours,
+        "cost": None if price is None else price * outcome.replica_hours,
+        "fewest_replicas": min(sizes),
+        "most_replicas": max(sizes),
+        "notes": _notes(trace, setup, outcome),
+    }
+
+
+def write_timeline(outcome: Outcome, file: TextIO) -> None:
+    rows = csv.writer(file, lineterminator="\n")
+    rows.writerow(["time_s", "ready", "starting", "draining"])
+    rows.writerows((f"{at_s:.12g}", *counts) for at_s, *counts in outcome.timeline)
+
+
+def write_decisions(outcome: Outcome, file: TextIO) -> None:
+    rows = csv.writer(file, lineterminator="\n")
+    rows.writerow(["time_s", "desired", "reason_code", "reason"])
+    rows.writerows(
+        (f"{each.at_s:.12g}", each.desired, each.reason, explain(each)) for each in outcome.changes
+    )
+
+
+def _notes(trace: Trace, setup: Setup, outcome: Outcome) -> list[str]:
+    notes = list(trace.notes)
+    if setup.pool.schedules and trace.origin_unix_s is None and not setup.fixed_replicas:
+        notes.append("The trace has no dates, so the schedules were left out.")
+    if not outcome.requests:
+        notes.append("No request was scored.")
+    for alert, ticks in outcome.alert_ticks.items():
+        lasted = duration(ticks * setup.pool.tick_s)
+        notes.append(as_sentence(f"for {lasted}, {explain_alert(alert, outcome.alerts[alert])}"))
+    return notes
