@@ -14,22 +14,20 @@ from warmfleet.core.activity import (
     gateway_activity_between,
 )
 from warmfleet.core.budget import ErrorBudget
+from warmfleet.core.census import CensusTaker
 from warmfleet.core.decision import Alert, Census, Decision, Limit, Reason, Sizing, Snapshot
 from warmfleet.core.demand import REQUEST_RATE, offered_demand
 from warmfleet.core.estimator import EngineKnowledge, Estimator
 from warmfleet.core.guards import Guards, Symptoms, symptoms
 from warmfleet.core.history import DemandHistory
-from warmfleet.core.limits import RecentNeed, binding_limit, schedule_floors
+from warmfleet.core.limits import RecentNeed, binding_limit, hold_window_s, schedule_floors
 from warmfleet.core.misses import Misses, count_misses, quantile_range
 from warmfleet.core.pool import Pool
 from warmfleet.core.readings import FINISHED, TTFT
-from warmfleet.core.replicas import ReplicaState
 from warmfleet.core.sizing import Sizer, size_by_concurrency, size_by_work
 from warmfleet.core.start_time import StartTimes
 
 _STALE_TICKS = 3
-_BLIND_ALERT_TICKS = 3  # a new replica is unmeasured for two
-_LEAST_HOLD_TICKS = 8
 _RECOVERY_TICKS = 8  # slow requests are counted when they end, well after the overload
 _LOADED = 0.5  # of capacity
 
@@ -52,18 +50,18 @@ class Autoscaler:
         self.memory = memory or Memory()
         self.estimator = Estimator(pool, self.memory.engines)
         self._sizer = Sizer(self.memory.history, pool.tick_s)
+        self._census_taker = CensusTaker(self.memory.starts, pool.start_s, pool.tick_s)
         self._guards = Guards()
         self._recent_need = RecentNeed()
         self._previous: Snapshot | None = None
-        self._timed_starts: set[str] = set()
-        self._desired = self._blind_ticks = self._silent_ticks = self._recovering_ticks = 0
+        self._desired = self._recovering_ticks = 0
 
     def decide(self, snapshot: Snapshot) -> Decision:
         pool, now_s = self.pool, snapshot.now_s
         is_first = self._previous is None
         engines, gateway = self._activity(snapshot)
-        start_s = self._time_starts(snapshot)
-        census = _census(snapshot, engines, overdue_s=2 * start_s + _STALE_TICKS * pool.tick_s)
+        census = self._census_taker.take(snapshot, engines.ids if engines else ())
+        start_s = self._census_taker.start_s
 
         sizing, seen = self._size(now_s, start_s, census, engines, gateway)
         wanted = sizing.replicas if sizing else 0
@@ -74,9 +72,17 @@ class Autoscaler:
         # A garbled number with no traffic is only the mean of nothing.
         is_garbled = bool(engines and engines.is_garbled and not _is_idle(engines))
         is_blind = bool(census.unmeasured or census.unready or is_garbled or not sizing)
-        self._blind_ticks = self._blind_ticks + 1 if is_blind else 0
-        self._silent_ticks = self._silent_ticks + 1 if census.unmeasured else 0
-        floors = self._floors(snapshot, wanted, census, start_s, is_first=is_first)
+        standing = max(census.current, self._desired)
+        # What is needed is unknown at first and during an outage, so a whole hold follows both.
+        if is_first:
+            self._recent_need.add(now_s, standing, Reason.ADOPTED)
+        elif census.silent or is_garbled:
+            self._recent_need.add(now_s, standing)
+        self._recent_need.add(now_s, wanted)
+        floors = schedule_floors(pool, snapshot, start_s, standing)
+        if is_blind and not is_first:
+            floors.append(Limit(Reason.BLIND, standing))
+        floors.append(self._recent_need.hold(now_s, hold_window_s(pool, start_s), standing))
         limit = binding_limit(pool, snapshot, wanted, floors)
         self._desired = limit.replicas if limit else wanted
 
@@ -84,7 +90,7 @@ class Autoscaler:
         is_hopeless = bool(capacity and not capacity.is_attainable)
         reason = Reason.UNATTAINABLE if is_hopeless else Reason.FORECAST
         alerts = {
-            Alert.BLIND: self._silent_ticks >= _BLIND_ALERT_TICKS,
+            Alert.BLIND: census.silent,
             Alert.GARBLED: is_garbled,
             Alert.UNREADY: census.unready,
             Alert.STUCK_STARTING: census.overdue,
@@ -118,14 +124,6 @@ class Autoscaler:
             activity_between(previous.readings, snapshot.readings, fresh_after_s),
             gateway_activity_between(previous.gateway, snapshot.gateway),
         )
-
-    def _time_starts(self, snapshot: Snapshot) -> float:
-        timed = {each.id: each.start_s for each in snapshot.replicas if each.start_s is not None}
-        for name, start_s in timed.items():
-            if name not in self._timed_starts:
-                self.memory.starts.add(start_s)
-        self._timed_starts = set(timed)
-        return self.memory.starts.lead_s(self.pool.start_s)
 
     def _size(
         self,
@@ -186,41 +184,6 @@ class Autoscaler:
         elif capacity and capacity.is_attainable and seen:
             budget.observe_calm(misses, capacity.allowed_miss_share, share_of_capacity)
 
-    def _floors(
-        self, snapshot: Snapshot, wanted: int, census: Census, start_s: float, *, is_first: bool
-    ) -> list[Limit]:
-        pool, now_s = self.pool, snapshot.now_s
-        standing = max(census.current, self._desired)
-        if is_first:
-            self._recent_need.add(now_s, standing, Reason.ADOPTED)
-        elif self._blind_ticks >= _BLIND_ALERT_TICKS:  # what was needed meanwhile is not known
-            self._recent_need.add(now_s, standing)
-        self._recent_need.add(now_s, wanted)
-        window_s = max(start_s + pool.release_s, _LEAST_HOLD_TICKS * pool.tick_s)
-        floors = schedule_floors(pool, snapshot, start_s, standing)
-        if self._blind_ticks and not is_first:
-            floors.append(Limit(Reason.BLIND, standing))
-        return [*floors, self._recent_need.hold(now_s, window_s, standing)]
-
 
 def _is_idle(engines: Activity) -> bool:
     return engines.running + engines.waiting == 0 and not engines.total[FINISHED] > 0
-
-
-def _census(snapshot: Snapshot, engines: Activity | None, overdue_s: float) -> Census:
-    census, measured = Census(), set(engines.ids if engines else ())
-    for replica in snapshot.replicas:
-        match replica.state:
-            case ReplicaState.READY:
-                census.ready += 1
-                census.unmeasured += replica.id not in measured
-            case ReplicaState.STARTING:
-                starting_s = snapshot.now_s - replica.ordered_at_s
-                census.starting += 1
-                census.overdue += starting_s > overdue_s
-                census.longest_start_s = max(census.longest_start_s, starting_s)
-            case ReplicaState.UNREADY:
-                census.unready += 1
-            case ReplicaState.DRAINING:
-                census.draining += 1
-    return census

@@ -61,7 +61,8 @@ class Census:
     overdue: int = 0
     unready: int = 0
     draining: int = 0
-    unmeasured: int = 0  # of the ready
+    unmeasured: int = 0  # of the ready, in this tick
+    silent: int = 0  # of the unmeasured, for several ticks
     longest_start_s: float = 0.0  # of those still starting
 
     @property

@@ -21,7 +21,8 @@ from warmfleet.core.readings import (
 )
 
 # A window must be long against a step, since a prompt is counted only once it is done.
-_WINDOW_S, _WINDOW_STEPS = 10.0, 200
+_WINDOW_S, _WINDOW_STEPS = 10.0, 300
+_SETTLED_WINDOWS, _SETTLED_LENGTH = 100, 4  # once there are so many, they are so much longer
 _REFIT_TICKS = 60
 _MIX_SHIFT = 0.15
 BEYOND_SEEN = 2.0  # without a prior, trust the fit up to this multiple of the load seen
@@ -69,10 +70,11 @@ class Estimator:
             if so_far.shape == change.shape:
                 change, fewest = so_far + change, np.minimum(fewest_so_far, fewest)
         self._window = engines.ids, change, fewest
-        if not (change[0, AT_S] >= _WINDOW_S or change[0, STEPS] >= _WINDOW_STEPS):
+        known = self._known
+        length = max(change[0, AT_S] / _WINDOW_S, change[0, STEPS] / _WINDOW_STEPS)
+        if length < (_SETTLED_LENGTH if known.steps.windows > _SETTLED_WINDOWS else 1):
             return
         self._window = None
-        known = self._known
         known.limits.observe_sizes(engines, change)
         prompt_tokens = known.lengths.prompts.mean * known.lengths.uncached_share
         most_running = max(known.limits.plateau, 1)

@@ -21,7 +21,7 @@ _BACKTEST_DAYS = 7
 _MOST_BACKTESTS = 1500
 # For: a constant, two averages, three peaks, a steady climb, the daily shape and the weekly one.
 _PRIOR_WEIGHTS = np.array([0, 0, 0, 0, 0, 0, 1, 0.5, 0.5])
-_PRIOR_STRENGTH = 1.0
+_WEIGHT_SPREAD = 0.25  # how far a weight is expected to lie from its prior
 _FIRST_MARGIN = 0.08  # until there are errors to go by
 _FREAK_HORIZONS = 2  # so many of the worst errors never set the margin: one step is no pattern
 
@@ -42,6 +42,7 @@ class Forecaster:
     horizon: int  # in buckets, as is the day
     day: int
     weights: Floats
+    clue_bounds: Floats  # the lowest and the highest of each, as multiples of `_Clues.size`
     errors: Floats  # as multiples of `_Clues.unrest`, largest first
     horizons_tested: float
 
@@ -54,27 +55,32 @@ class Forecaster:
         stride = max(math.ceil((last - first) / _MOST_BACKTESTS), 1)
         at = np.arange(last, first, -stride)
         at = at[np.isfinite(series[at] + series[at + past.reach])]
+        at = at[series[at] + series[at - horizon // 2] > 0]  # silence teaches nothing
         clues = past.clues(at)
-        is_telling = clues.size > 0  # there is nothing to learn from silence
-        at, clues = at[is_telling], past.clues(at[is_telling])
 
         rises = past.coming_peak(at) - clues.level
         # Clipped, so that one leap from near silence does not outweigh a week.
         scaled = (np.c_[clues.values, rises] / clues.size[:, None]).clip(-3, 3)
         inputs, outputs = scaled[:, :-1], scaled[:, -1]
-        prior = _PRIOR_STRENGTH * horizon / stride / 10
+        # Backtests within one horizon of each other are nearly the same test.
+        noise = (outputs @ outputs + 0.1) / (len(outputs) + 1) * max(horizon / stride, 1)
+        prior = noise / _WEIGHT_SPREAD**2
         weights = np.linalg.solve(
             inputs.T @ inputs + prior * np.eye(len(_PRIOR_WEIGHTS)),
             inputs.T @ outputs + prior * _PRIOR_WEIGHTS,
         )
+        # A weight is trusted only for values that it was fitted on, unless it rests on its prior.
+        bounds = np.array([inputs.min(axis=0, initial=0), inputs.max(axis=0, initial=0)])
+        bounds[:, _PRIOR_WEIGHTS > 0] = [[-np.inf], [np.inf]]
         errors = (rises - clues.values @ weights) / clues.unrest
-        return cls(horizon, day, weights, np.sort(errors)[::-1], len(at) * stride / horizon)
+        return cls(horizon, day, weights, bounds, np.sort(errors)[::-1], len(at) * stride / horizon)
 
     def forecast(self, series: Floats, tail: float) -> Forecast:
         """The peak that is exceeded with probability `tail`."""
         clues = _Past(series, self.horizon, self.day).clues(np.array([len(series) - 1]))
         level = float(clues.level[0])
-        peak = max(level + float(clues.values[0] @ self.weights), 0.0)
+        values = clues.values[0].clip(*(self.clue_bounds * (clues.size[0] or 1)))
+        peak = max(level + float(values @ self.weights), 0.0)
         trust = min(self.horizons_tested / (12 * _FREAK_HORIZONS), 1.0)
         margin = (1 - trust) * _FIRST_MARGIN * peak
         if self.horizons_tested > 2 * _FREAK_HORIZONS:
@@ -115,7 +121,7 @@ class _Past:
         peaks = [levels[:, : count * horizon].max(axis=1) for count in (1, 6, 36)]
         size = np.maximum(level, mean) + 0.05 * peaks[-1]
         moves = np.abs(levels[:, : 8 * horizon] - levels[:, horizon : 9 * horizon])
-        unrest = np.sort(moves)[:, 4 * horizon] + 0.03 * size
+        unrest = np.minimum(np.sort(moves)[:, 4 * horizon], 0.2 * size) + 0.03 * size
         # The least of three rises in a row, so that a single step is not taken for a climb.
         lag = max(horizon // 2, self._smoothing)
         rises = -np.diff(levels[:, : 3 * lag + 1 : lag])

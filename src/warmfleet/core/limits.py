@@ -5,6 +5,8 @@ from collections import deque
 from warmfleet.core.decision import Limit, Reason, Snapshot
 from warmfleet.core.pool import Pool
 
+_LEAST_HOLD_TICKS = 8
+
 
 class RecentNeed:
     """The most replicas wanted lately.
@@ -30,6 +32,10 @@ class RecentNeed:
             at_s = now_s
             self._needs[0] = at_s, replicas, reason
         return Limit(reason, min(replicas, standing), seconds=at_s + window_s - now_s)
+
+
+def hold_window_s(pool: Pool, start_s: float) -> float:
+    return max(start_s + pool.release_s, _LEAST_HOLD_TICKS * pool.tick_s)
 
 
 def schedule_floors(pool: Pool, snapshot: Snapshot, start_s: float, standing: int) -> list[Limit]:

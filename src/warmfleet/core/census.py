@@ -1,0 +1,54 @@
+"""Counting a pool's replicas, and noticing those that are late or have gone quiet."""
+
+from collections.abc import Iterable
+
+from warmfleet.core.decision import Census, Snapshot
+from warmfleet.core.replicas import ReplicaState
+from warmfleet.core.start_time import StartTimes
+
+_SILENT_TICKS = 3  # a new replica is unmeasured for two
+_OVERDUE_STARTS = 2
+_OVERDUE_GRACE_TICKS = 4
+
+
+class CensusTaker:
+    def __init__(self, starts: StartTimes, start_guess_s: float, tick_s: float) -> None:
+        self._starts, self._start_guess_s, self._tick_s = starts, start_guess_s, tick_s
+        self._timed: set[str] = set()
+        self._unmeasured_ticks: dict[str, int] = {}
+
+    @property
+    def start_s(self) -> float:
+        return self._starts.lead_s(self._start_guess_s)
+
+    def take(self, snapshot: Snapshot, measured_ids: Iterable[str]) -> Census:
+        self._time_starts(snapshot)
+        overdue_s = _OVERDUE_STARTS * self.start_s + _OVERDUE_GRACE_TICKS * self._tick_s
+        census, measured, unmeasured_ticks = Census(), set(measured_ids), {}
+        for replica in snapshot.replicas:
+            match replica.state:
+                case ReplicaState.READY:
+                    census.ready += 1
+                    if replica.id not in measured:
+                        unmeasured_ticks[replica.id] = self._unmeasured_ticks.get(replica.id, 0) + 1
+                case ReplicaState.STARTING:
+                    starting_s = snapshot.now_s - replica.ordered_at_s
+                    census.starting += 1
+                    census.overdue += starting_s > overdue_s
+                    census.longest_start_s = max(census.longest_start_s, starting_s)
+                case ReplicaState.UNREADY:
+                    census.unready += 1
+                case ReplicaState.DRAINING:
+                    census.draining += 1
+        self._unmeasured_ticks = unmeasured_ticks
+        census.unmeasured = len(unmeasured_ticks)
+        census.silent = sum(ticks >= _SILENT_TICKS for ticks in unmeasured_ticks.values())
+        return census
+
+    def _time_starts(self, snapshot: Snapshot) -> None:
+        timed = {each.id: each.start_s for each in snapshot.replicas if each.start_s is not None}
+        if timed.keys() != self._timed:
+            for name, start_s in timed.items():
+                if name not in self._timed:
+                    self._starts.add(start_s)
+            self._timed = set(timed)

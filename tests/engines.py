@@ -1,0 +1,47 @@
+"""Profiles, and their true capacity as the request-level model finds it."""
+
+import numpy as np
+
+from warmfleet.core.objective import Objective
+from warmfleet.core.pool import Pool
+from warmfleet.core.profile import Profile
+from warmfleet.replay.fleet import ModelledFleet
+from warmfleet.traffic.generate import log_normal_tokens
+from warmfleet.traffic.trace import Requests
+
+LLAMA_70B = Profile(0.0288, 0.110e-3, 0.28e-3, 0.000094e-3, 128, 2048, 440_000)
+LLAMA_8B = Profile(0.0065, 0.02e-3, 0.02e-3, 0.00004e-3, 512, 8192, 420_000)
+CHAT = Objective(ttft_s=3, tpot_s=0.15)
+
+
+def pool(objective=CHAT, **changes):
+    usual = {"min_replicas": 1, "max_replicas": 30, "tick_s": 15, "start_s": 600}
+    return Pool(model="chat", objective=objective, **usual | changes)
+
+
+def lengths(prompt_tokens, output_tokens, *, varied=True):
+    random = np.random.default_rng(1)
+    return [
+        log_normal_tokens(mean, 20_000, random) if varied else np.full(20_000, mean, np.int32)
+        for mean in (prompt_tokens, output_tokens)
+    ]
+
+
+def poisson(rate, count, pairs, seed=0):
+    random = np.random.default_rng(seed)
+    drawn = random.integers(len(pairs[0]), size=count)
+    return Requests(random.exponential(1 / rate, count).cumsum(), *(each[drawn] for each in pairs))
+
+
+def true_capacity(profile, objective, pairs, replicas=1, count=100_000):
+    """The highest rate a replica, found by bisection, at which the objective is attained."""
+    low, high = 0, 1 / profile.work_s(*np.array(pairs, float)).mean()
+    for _ in range(8):
+        rate = (low + high) / 2
+        requests = poisson(rate * replicas, count, pairs)
+        fleet = ModelledFleet(pool(objective), profile, replicas)
+        fleet.serve(requests, np.ones(count, bool), requests.time_s[-1])
+        fleet.finish()
+        is_attained = fleet.score[1] >= objective.attainment * count
+        low, high = (rate, high) if is_attained else (low, rate)
+    return (low + high) / 2

@@ -1,0 +1,179 @@
+"""The compiled model against the emulator's plain scheduler, run a step at a time."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.engines import LLAMA_70B, lengths, poisson, pool
+from warmfleet.core.objective import Objective
+from warmfleet.core.profile import Profile
+from warmfleet.core.readings import Readings
+from warmfleet.emulator.engine import Engine, Job
+from warmfleet.emulator.replica import EmulatedReplica
+from warmfleet.replay.fleet import ModelledFleet
+from warmfleet.signals.dialects import read_engine_page
+from warmfleet.traffic.trace import Requests
+
+TICK_S = 15
+
+
+class PlainReplica:
+    def __init__(self, profile, ordered_s, ready_s, ended):
+        self.engine, self.ordered_s, self.ready_s = Engine(profile), ordered_s, ready_s
+        self.step, self.step_ends_s, self.idle_s, self.is_draining = None, math.inf, 0, False
+        self.times, self.ended, self.evictions, self.abandoned = {}, ended, 0, 0
+
+    def add(self, job, now_s):
+        self.engine.add(job)
+        self.times[job] = [now_s]
+        if not self.step:
+            self.begin(now_s)
+
+    def begin(self, now_s):
+        for job, (arrived_s, *first_token) in list(self.times.items()):
+            if not first_token and now_s - arrived_s >= 60:
+                self.engine.abort(job)
+                self.abandoned += 1
+                del self.times[job]
+        self.step, self.step_ends_s, self.idle_s = None, math.inf, now_s
+        if self.engine.in_flight:
+            self.step = self.engine.begin_step()
+            self.step_ends_s = now_s + self.step.duration_s
+            self.evictions += len(self.step.preempted)
+
+    def advance(self, now_s):
+        while self.step and self.step_ends_s <= now_s:
+            for job in self.engine.end_step(self.step):
+                if job.generated == 1:
+                    self.times[job].append(self.step_ends_s)
+                if job.is_finished:
+                    self.ended.append((*self.times.pop(job), self.step_ends_s, job.output_tokens))
+            self.begin(self.step_ends_s)
+
+
+def plain_replay(settings, profile, requests, desired_counts):
+    ended, billed_s, timeline, end_s = [], 0, [], TICK_S * len(desired_counts)
+    live = [PlainReplica(profile, 0, 0, ended) for _ in range(desired_counts[0])]
+    everyone = list(live)
+    arrivals = list(enumerate(zip(*(c.tolist() for c in vars(requests).values()), strict=True)))
+
+    def stop_drained():
+        nonlocal billed_s
+        for each in [each for each in live if each.is_draining and not each.engine.in_flight]:
+            billed_s += min(each.idle_s + settings.release_s, end_s) - each.ordered_s
+            live.remove(each)
+
+    for tick, desired in enumerate(desired_counts):
+        now_s = tick * TICK_S
+        while len(kept := [each for each in live if not each.is_draining]) != desired:
+            if len(kept) > desired:
+                victim = min(
+                    kept, key=lambda r: (r.ready_s <= now_s, r.engine.in_flight, -r.ordered_s)
+                )
+                victim.is_draining, victim.idle_s = True, now_s
+            elif len(kept) < len(live):
+                next(each for each in live if each.is_draining).is_draining = False
+            else:
+                live.append(PlainReplica(profile, now_s, now_s + settings.start_s, ended))
+                everyone.append(live[-1])
+        stop_drained()
+        ready = sum(each.ready_s <= now_s and not each.is_draining for each in live)
+        timeline.append((ready, desired - ready, len(live) - desired))
+        while arrivals and arrivals[0][1][0] < now_s + TICK_S:
+            turn, (at_s, *tokens) = arrivals.pop(0)
+            for each in live:
+                each.advance(at_s)
+            ready = [each for each in live if each.ready_s <= at_s and not each.is_draining]
+            in_turn = ready[turn % len(ready) :] + ready[: turn % len(ready)]
+            chosen = min(in_turn, key=lambda each: each.engine.in_flight)
+            if chosen.engine.fits(job := Job(*tokens)):
+                chosen.add(job, at_s)
+        for each in live:
+            each.advance(now_s + TICK_S)
+        stop_drained()
+    billed_s += sum(end_s - each.ordered_s for each in live)
+    for each in live:
+        each.advance(1e9)
+    return ended, billed_s / 3600, timeline, everyone
+
+
+def compiled_replay(settings, profile, requests, desired_counts):
+    fleet, timeline = ModelledFleet(settings, profile, desired_counts[0]), []
+    for tick, desired in enumerate(desired_counts):
+        fleet.resize(desired)
+        timeline.append((fleet.ready, fleet.starting, fleet.draining))
+        is_now = requests.time_s // TICK_S == tick
+        now = Requests(*(column[is_now] for column in vars(requests).values()))
+        fleet.serve(now, np.ones(len(now), bool), (tick + 1) * TICK_S)
+    fleet.finish()
+    return fleet, timeline
+
+
+def random_case(seed):
+    random = np.random.default_rng(seed)
+    profile = Profile(
+        *random.uniform([0.02, 5e-5, 1e-4, 0], [0.08, 5e-4, 2e-3, 1e-6]).tolist(),
+        max_sequences=int(random.choice([2, 16, 128])),
+        max_batch_tokens=int(random.choice([8, 256, 2048])),
+        kv_tokens=int(random.choice([1500, 8000, 400_000])),
+    )
+    settings = pool(
+        Objective(2, 0.15, 30), start_s=random.uniform(0, 50), release_s=random.choice([0, 40])
+    )
+    pairs = lengths(random.choice([20, 500]), random.choice([2, 40, 200]))
+    requests = poisson(random.uniform(1, 8), 500, pairs, seed)
+    ticks = int(requests.time_s[-1] // TICK_S) + 1
+    return settings, profile, requests, random.integers(1, 5, ticks).tolist()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_scores_bills_and_timelines_agree_on_random_traffic(seed):
+    case = random_case(seed)
+    ended, replica_hours, timeline, _ = plain_replay(*case)
+    fleet, compiled_timeline = compiled_replay(*case)
+
+    arrived_s, first_s, last_s, tokens = np.array(ended).T
+    tpot_s = (last_s - first_s) / np.maximum(tokens - 1, 1)
+    is_met = (first_s - arrived_s <= 2) & (tpot_s <= 0.15) & (last_s - arrived_s <= 30)
+    assert compiled_timeline == timeline
+    assert fleet.score == (500, is_met.sum())
+    assert fleet.replica_hours(0) == pytest.approx(replica_hours, rel=1e-9)
+    counted = fleet.gateway_sample()
+    assert counted.met + counted.missed == 500
+    assert (counted.output_lengths.count, counted.output_lengths.total) == (
+        len(ended),
+        tokens.sum(),
+    )
+
+
+def test_the_random_cases_reach_evictions_and_abandoned_requests():
+    replicas = [each for seed in range(10) for each in plain_replay(*random_case(seed))[3]]
+    assert sum(each.evictions for each in replicas) > 10
+    assert sum(each.abandoned for each in replicas) > 10
+
+
+@pytest.mark.parametrize("kv_tokens", [440_000, 30_000])
+def test_the_model_counts_what_the_emulator_publishes(kv_tokens):
+    profile, requests = replace(LLAMA_70B, kv_tokens=kv_tokens), poisson(2, 300, lengths(1000, 200))
+    end_s = requests.time_s[-1] + 0.5
+    fleet, emulator = ModelledFleet(pool(), profile, 1), EmulatedReplica(profile, "chat")
+    fleet.serve(requests, np.ones(300, bool), end_s)
+    for at_s, *tokens in zip(*(column.tolist() for column in vars(requests).values()), strict=True):
+        emulator.submit(*tokens, at_s)
+    emulator.advance(end_s)
+
+    modelled = fleet.readings()
+    published = Readings.of({"1": read_engine_page(emulator.metrics_page(), end_s)})
+    row, expected = modelled.values[0].tolist(), published.values[0].tolist()
+    numbers = slice(modelled.layout.spans[0].start)
+    differs = np.flatnonzero(~np.isclose(row[numbers], expected[numbers]))
+    assert differs.tolist() == []
+    for which in range(len(modelled.layout.spans)):
+        ours, theirs = (
+            modelled.layout.histogram(row, which),
+            published.layout.histogram(expected, which),
+        )
+        assert ours.at_most[: len(theirs.edges)] == theirs.at_most
+        assert ours.total == pytest.approx(theirs.total)

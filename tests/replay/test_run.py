@@ -1,0 +1,112 @@
+from dataclasses import replace
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import pytest
+
+from tests.engines import LLAMA_70B, pool
+from warmfleet.core.decision import Alert
+from warmfleet.core.explain import explain
+from warmfleet.core.objective import Objective
+from warmfleet.core.schedule import Schedule
+from warmfleet.replay.fixed import best_fixed_fleet
+from warmfleet.replay.run import Setup, replay
+from warmfleet.traffic.generate import generate_requests
+from warmfleet.traffic.load import load_trace
+from warmfleet.traffic.trace import Requests, Trace
+
+HOUR = 3600
+SETUP = Setup(pool=pool(), profile=LLAMA_70B, learn=True)
+WAVE = [(0, 5), (HOUR, 5), (4 * HOUR, 30), (7 * HOUR, 5), (8 * HOUR, 5)]
+
+
+def trace_of(rates, *, seed=0, pieces=1, **changes):
+    requests = generate_requests(rates, 1000, 200, seed)
+    columns = (np.array_split(column, pieces) for column in vars(requests).values())
+    batches = [Requests(*piece) for piece in zip(*columns, strict=True)]
+    return replace(
+        Trace(rates[-1][0], None, len(requests), (), (), lambda: iter(batches)), **changes
+    )
+
+
+@pytest.mark.parametrize("gateway", [False, True])
+def test_it_follows_a_wave_inside_the_objective_for_less_than_the_best_fixed_fleet(gateway):
+    trace = trace_of(WAVE)
+    outcome = replay(trace, replace(SETUP, gateway=gateway))
+    replicas, fixed = best_fixed_fleet(trace, SETUP)
+    assert outcome.requests == fixed.requests == trace.expected_requests
+    assert min(outcome.attainment, fixed.attainment) >= 0.99
+    assert replay(trace, replace(SETUP, fixed_replicas=replicas - 1)).attainment < 0.99
+    assert outcome.replica_hours < 0.8 * fixed.replica_hours == 0.8 * replicas * 8
+
+
+@pytest.mark.parametrize("gateway", [False, True])
+@pytest.mark.parametrize("change_at_s", [600, 5400])
+def test_changing_the_trace_after_a_time_changes_no_decision_before_it(
+    tmp_path, change_at_s, gateway
+):
+    def outcome(later_requests, rows):
+        counts = [
+            300 + 20 * row if row * 60 < change_at_s else later_requests for row in range(rows)
+        ]
+        lines = [f"{row * 60},{n},{n * 1000},{n * 200}" for row, n in enumerate(counts)]
+        path = tmp_path / "demand.csv"
+        path.write_text("\n".join(["time_s,requests,prompt_tokens,output_tokens", *lines]))
+        return replay(load_trace(path, seed=3), replace(SETUP, gateway=gateway))
+
+    def until_change(outcome):
+        decisions = [explain(each) for each in outcome.changes if each.at_s <= change_at_s]
+        return decisions, [row for row in outcome.timeline if row[0] <= change_at_s]
+
+    quiet, flooded = outcome(10, 150), outcome(4000, 120)
+    assert until_change(quiet) == until_change(flooded)
+    assert until_change(quiet)[0]
+    assert quiet.timeline[:480] != flooded.timeline
+
+
+def test_how_a_trace_is_cut_into_batches_changes_nothing():
+    whole, pieces = (replay(trace_of(WAVE[:2], pieces=count), SETUP) for count in (1, 997))
+    assert (whole.met, whole.timeline) == (pieces.met, pieces.timeline)
+
+
+def test_skipped_time_is_neither_scored_nor_billed_and_gaps_are_not_scored():
+    trace = trace_of([(0, 2), (HOUR, 2)], gaps_s=((300.0, 900.0), (1800.0, 2400.0)))
+    [requests] = trace.batches()
+    outcome = replay(trace, replace(SETUP, skip_s=600, fixed_replicas=3))
+    time_s = requests.time_s
+    assert outcome.requests == ((time_s >= 900) & ((time_s < 1800) | (time_s >= 2400))).sum()
+    assert outcome.replica_hours == pytest.approx(3 * 3000 / HOUR)
+
+
+def test_steady_random_traffic_does_not_make_the_fleet_churn():
+    outcome = replay(trace_of([(0, 20), (12 * HOUR, 20)]), SETUP)
+    assert outcome.attainment >= 0.99
+    assert len(outcome.changes) <= 12
+    assert outcome.replica_hours / 12 < 7.1  # six carry it, with nothing to spare
+
+
+def test_it_catches_up_with_a_flood_whose_clients_give_up_unseen():
+    outcome = replay(trace_of([(0, 3), (HOUR, 3), (HOUR, 40), (3 * HOUR, 40)]), SETUP)
+    ready = {at_s: ready for at_s, ready, _, _ in outcome.timeline}
+    assert ready[HOUR + 900] >= 11
+    assert max(ready.values()) <= 18
+    assert 11 <= ready[3 * HOUR - 15] <= 14
+
+
+def test_an_objective_that_a_lone_request_misses_is_named_and_not_chased():
+    setup = replace(SETUP, pool=pool(Objective(3, tpot_s=0.02)))
+    outcome = replay(trace_of([(0, 10), (6 * HOUR, 10)]), setup)
+    assert outcome.alert_ticks[Alert.UNATTAINABLE] > 0.95 * len(outcome.timeline)
+    assert max(ready for _, ready, _, _ in outcome.timeline) <= 6
+
+
+def test_a_schedule_is_ready_in_time_on_a_dated_trace():
+    nine = Schedule("nine", 8, "0 9 * * *", 1800, ZoneInfo("UTC"))
+    trace = trace_of([(0, 1), (2 * HOUR, 1)], origin_unix_s=8.0 * HOUR)
+    timeline = replay(trace, replace(SETUP, pool=pool(schedules=(nine,)))).timeline
+    assert next(at_s for at_s, ready, _, _ in timeline if ready == 8) == HOUR
+
+
+def test_a_trace_without_requests_costs_the_minimum():
+    outcome = replay(Trace(HOUR, None, 0, (), (), lambda: iter(())), SETUP)
+    assert (outcome.requests, outcome.replica_hours) == (0, 1)
