@@ -1,8 +1,11 @@
 import os
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from tests.live import Live
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -16,3 +19,9 @@ def shared():
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop(f"no public data in {folder}; set WARMFLEET_SHARED")
     return folder
+
+
+@pytest.fixture
+def live(tmp_path):
+    with closing(Live(tmp_path)) as controller:
+        yield controller

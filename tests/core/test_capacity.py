@@ -60,7 +60,12 @@ def test_prompts_too_long_to_be_in_time_are_charged_to_the_budget(long_prompts, 
     result = capacity(objective=Objective(2), pairs=(prompts, [100]))
     assert result.lone_miss_share == pytest.approx(long_prompts / 1000)
     assert result.is_attainable == is_attainable
-    assert result.load() > 0.1
+    if is_attainable:  # others queue behind a long prompt, so there is still little room
+        pairs = np.array([prompts, [100] * 1000], np.int32)
+        truth = true_capacity(LLAMA_70B, Objective(2), pairs)
+        assert result.requests_per_s() == pytest.approx(truth, rel=0.3)
+    else:
+        assert result.load() == 0.7 * result.saturation_load
 
 
 @pytest.mark.parametrize("tokens", [[1], [1024], [3, 70, 70, 9000], [3_000_000]])

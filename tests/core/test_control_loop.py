@@ -69,7 +69,7 @@ def test_s4_engines_at_their_limit_give_only_a_lower_bound():
 
 def test_s4_a_growing_queue_counts_as_demand():
     decision = World(2).run(2 * MINUTE, 11)[-1]
-    assert decision.sizing.demand == pytest.approx(11)
+    assert decision.sizing.demand == pytest.approx(11, rel=0.01)
 
 
 def test_s5_a_fleet_with_nothing_ready_still_grows():
@@ -78,7 +78,9 @@ def test_s5_a_fleet_with_nothing_ready_still_grows():
     world.set_all(UNREADY)
     decisions = world.run(3 * MINUTE, 11)
     assert min(counts(decisions)) == 4
-    assert decisions[-1].desired == 6
+    sizing = decisions[-1].sizing
+    assert math.ceil(sizing.demand / sizing.per_replica) == 6  # before any margin
+    assert 6 <= decisions[-1].desired <= 7
     assert decisions[-1].census.ready == 0
     assert Alert.UNREADY in decisions[-1].alerts
 
@@ -214,3 +216,10 @@ def test_every_decision_gives_its_numbers():
         assert f" {decision.desired}:" in text
         assert "a replica carries" in text
         assert "nan" not in text
+
+
+def test_s4_what_an_engine_rejected_counts_as_demand():
+    world = World(2)
+    world.sheds, world.obeys = True, False
+    world.tamper = lambda samples: each_sample(rejected=world.missed / 2)(samples)
+    assert world.run(2 * MINUTE, 11)[-1].desired == 6

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.core.world import POOL, World, counts, each_sample, histogram
-from warmfleet.core.activity import activity_between
+from warmfleet.core.activity import ActivityMeter
 from warmfleet.core.decision import Alert, Reason
 from warmfleet.core.explain import explain
 from warmfleet.core.misses import over_limit, quantile_range
@@ -106,11 +106,9 @@ def test_s9_counters_are_differenced_per_replica_and_across_resets():
 
     ticks = [readings(0, a=10_000), readings(15, a=10_300), readings(30, a=120, b=5_000_000)]
     ticks.append(readings(45, b=5_000_030, a=240))
-    rates = []
-    for earlier, later in zip(ticks, ticks[1:], strict=False):  # noqa: RUF007
-        activity = activity_between(earlier, later, fresh_after_s=0)
-        rates.append(activity.total[FINISHED] / activity.span_s)
-    assert rates == [20, 8, 10]
+    meter = ActivityMeter()
+    activities = [meter.measure(each, fresh_after_s=0) for each in ticks][1:]
+    assert [each.total[FINISHED] / each.span_s for each in activities] == [20, 8, 10]
 
 
 def test_s10_a_coarse_bucket_gives_a_range_and_buys_nothing():
@@ -156,7 +154,9 @@ def test_replicas_with_different_buckets_are_read_on_the_edges_they_share():
             }
         )
 
-    ttfts = activity_between(readings(15), readings(30), 0).histogram(TTFT)
+    meter = ActivityMeter()
+    meter.measure(readings(15), 0)
+    ttfts = meter.measure(readings(30), 0).histogram(TTFT)
     assert (ttfts.edges, ttfts.at_most) == ((1.0, 5.0), (0, 30))
 
 

@@ -17,7 +17,11 @@ from warmfleet.signals.dialects import read_engine_page
 CASES = {
     "chat": (LLAMA_70B, CHAT, lengths(1000, 200)),
     "fixed lengths": (LLAMA_70B, CHAT, lengths(1024, 256, varied=False)),
-    "code": (LLAMA_70B, Objective(3), lengths(2000, 28)),
+    "code": (
+        LLAMA_70B,
+        Objective(3),
+        [each.clip(max=4096) for each in lengths(2000, 28)],
+    ),
     "small model": (LLAMA_8B, Objective(1, 0.025), lengths(1024, 100, varied=False)),
 }
 
@@ -104,4 +108,4 @@ def test_engines_that_slow_down_are_noticed_within_a_quarter_of_an_hour():
     watch(autoscaler, profile, pairs, 2, minutes=60)
     estimator = watch(autoscaler, slow, pairs, 2, minutes=15, since_s=3615)
     expected = true_capacity(slow, CHAT, pairs)
-    assert estimator.capacity.requests_per_s() == pytest.approx(expected, rel=0.15)
+    assert estimator.capacity.requests_per_s() == pytest.approx(expected, rel=0.1)

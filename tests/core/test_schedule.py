@@ -31,7 +31,9 @@ def when(decisions):
 
 
 def test_s18_a_weekday_floor_is_ordered_a_start_ahead_across_a_clock_change():
-    decisions = changes(OFFICE, "2027-03-26 07:00", 73)
+    decisions = changes(OFFICE, "2027-03-26 07:45", 10) + changes(OFFICE, "2027-03-29 06:45", 1)
+    weekend = range(int(utc("2027-03-26 17:00")), int(utc("2027-03-29 06:53")), 60)
+    assert not any(OFFICE.opening_s(now_s, 375) for now_s in weekend)
     assert when(decisions) == [("03-26 07:54:00", 6), ("03-26 17:00:00", 1), ("03-29 06:54:00", 6)]
     assert "schedule 'office' needs them ready in 6 min" in explain(decisions[0])
 

@@ -12,9 +12,9 @@ from warmfleet.core.readings import Readings
 from warmfleet.core.replicas import Replica, ReplicaState, plan_resize
 from warmfleet.core.samples import EngineSample, GatewaySample, Histogram
 
-TICK_S, START_S, RATE, SLOTS = 15, 360, 2.0, 64
+TICK_S, START_S, RATE, SLOTS = 15, 360.0, 2.0, 64
 PROMPT_TOKENS, OUTPUT_TOKENS = 100, 200
-PROFILE = Profile(0.05, 1e-5, 0.00165, 0.0, SLOTS, 2048, 10**6)
+PROFILE = Profile(0.05, 1e-5, 0.001675, 0.0, SLOTS, 2048, 10**6)
 POOL = Pool(
     model="chat",
     objective=Objective(ttft_s=60),
@@ -45,9 +45,11 @@ class FluidEngine:
         self.ttfts = {}
 
     def serve(self, arrivals, ttft_s, rate):
-        wait_s = round(self.waiting / rate)
         held = self.waiting + arrivals
         served = min(held, rate * TICK_S)
+        # Those now served arrived as long ago as it took the queue behind them to form.
+        queued = (self.waiting + held - served) / 2
+        wait_s = round(queued / (arrivals / TICK_S or rate))
         self.waiting = held - served
         # Those running are a share of the finished, so that requests are conserved.
         running = SLOTS if self.waiting else min(served, SLOTS - 1)

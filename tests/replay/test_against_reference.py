@@ -117,7 +117,7 @@ def random_case(seed):
         *random.uniform([0.02, 5e-5, 1e-4, 0], [0.08, 5e-4, 2e-3, 1e-6]).tolist(),
         max_sequences=int(random.choice([2, 16, 128])),
         max_batch_tokens=int(random.choice([8, 256, 2048])),
-        kv_tokens=int(random.choice([1500, 8000, 400_000])),
+        kv_tokens=int(random.choice([600, 2500, 400_000])),
     )
     settings = pool(
         Objective(2, 0.15, 30), start_s=random.uniform(0, 50), release_s=random.choice([0, 40])
@@ -149,9 +149,9 @@ def test_scores_bills_and_timelines_agree_on_random_traffic(seed):
 
 
 def test_the_random_cases_reach_evictions_and_abandoned_requests():
-    replicas = [each for seed in range(10) for each in plain_replay(*random_case(seed))[3]]
-    assert sum(each.evictions for each in replicas) > 10
-    assert sum(each.abandoned for each in replicas) > 10
+    replicas = [each for seed in range(40) for each in plain_replay(*random_case(seed))[3]]
+    assert sum(each.evictions for each in replicas) > 100
+    assert sum(each.abandoned for each in replicas) > 100
 
 
 @pytest.mark.parametrize("kv_tokens", [440_000, 30_000])
@@ -168,8 +168,7 @@ def test_the_model_counts_what_the_emulator_publishes(kv_tokens):
     published = Readings.of({"1": read_engine_page(emulator.metrics_page(), end_s)})
     row, expected = modelled.values[0].tolist(), published.values[0].tolist()
     numbers = slice(modelled.layout.spans[0].start)
-    differs = np.flatnonzero(~np.isclose(row[numbers], expected[numbers]))
-    assert differs.tolist() == []
+    assert row[numbers] == pytest.approx(np.nan_to_num(expected[numbers]).tolist())
     for which in range(len(modelled.layout.spans)):
         ours, theirs = (
             modelled.layout.histogram(row, which),

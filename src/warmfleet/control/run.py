@@ -58,21 +58,22 @@ async def running(
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        site = web.TCPSite(runner, settings.listen.host, settings.listen.port)
-        await _listen(site.start(), "listen", settings.listen)
-        _log.info("Status at http://%s/status", settings.listen)
         if gateway and settings.gateway:
             address = settings.gateway.listen
             await _listen(gateway.start(address.host, address.port), "gateway.listen", address)
             stack.push_async_callback(_drain, gateway, hurry or asyncio.Event())
             _log.info("Gateway at http://%s/v1", address)
+        # Last, so that a healthy controller means that its gateway listens too.
+        site = web.TCPSite(runner, settings.listen.host, settings.listen.port)
+        await _listen(site.start(), "listen", settings.listen)
+        _log.info("Status at http://%s/status", settings.listen)
 
         has_started = True
-        tasks = [asyncio.create_task(loop.run()) for loop in loops]
-        stack.push_async_callback(_stop_loops, tasks, loops)
         local = [loop.pool for loop in loops if loop.fleet.can_resize]
         if strays := await stop_strays(settings.state_dir, local):
             _log.info("Stopped replicas of models that are gone: %s", ", ".join(strays))
+        tasks = [asyncio.create_task(loop.run()) for loop in loops]
+        stack.push_async_callback(_stop_loops, tasks, loops)
         yield controller
 
 

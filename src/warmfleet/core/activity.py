@@ -6,7 +6,9 @@ out and counted as unmeasured: it is never taken for an idle one.
 """
 
 import math
+from collections.abc import Set
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -44,26 +46,45 @@ class Activity:
         return self.layout.histogram(self.total, which)
 
 
-def activity_between(earlier: Readings, later: Readings, fresh_after_s: float) -> Activity | None:
-    """None if no replica has two usable readings."""
-    if earlier.layout != later.layout:
-        return None
-    ids, before, after = _paired(earlier, later)
+class ActivityMeter:
+    """Keeps the last readings, to difference the next against."""
+
+    def __init__(self) -> None:
+        self._earlier: Readings | None = None
+        self._frozen: Set[str] = frozenset()
+
+    def measure(self, later: Readings, fresh_after_s: float) -> Activity | None:
+        """None if no replica has two usable readings."""
+        earlier, self._earlier = self._earlier, later
+        if earlier is None or earlier.layout != later.layout:
+            return None
+        ids, before, after = _paired(earlier, later)
+        is_usable = (after[:, AT_S] > before[:, AT_S]) & (after[:, AT_S] > fresh_after_s)
+        # What a frozen page shows is older than its time says, so its thaw is skipped too.
+        was_frozen, self._frozen = self._frozen, _frozen(ids, before, after)
+        if unusable := was_frozen | self._frozen:
+            is_usable &= [name not in unusable for name in ids]
+        if not is_usable.all():
+            ids = tuple(compress(ids, is_usable))
+            before, after = before[is_usable], after[is_usable]
+        return _activity(ids, later.layout, before, after) if ids else None
+
+
+def _frozen(ids: tuple[str, ...], before: Floats, after: Floats) -> Set[str]:
+    """The replicas that hold requests, and whose newer page has not changed at all."""
+    if (after[:, OUTPUT_TOKENS] > before[:, OUTPUT_TOKENS]).all():
+        return frozenset()
+    is_same = ((after == before) | np.isnan(after))[:, AT_S + 1 :].all(axis=1)
+    is_holding = after[:, RUNNING] + after[:, WAITING] > 0
+    return set(compress(ids, is_same & is_holding & (after[:, AT_S] > before[:, AT_S])))
+
+
+def _activity(ids: tuple[str, ...], layout: Layout, before: Floats, after: Floats) -> Activity:
     is_garbled = is_partial = not math.isfinite(before.sum() + after.sum())
     if is_partial:
         is_garbled = bool(np.isinf(after).any())
         before, after = (np.where(np.isinf(rows), np.nan, rows) for rows in (before, after))
     change = after - before
-
-    is_usable = (change[:, AT_S] > 0) & (after[:, AT_S] > fresh_after_s)
-    if not (change[:, OUTPUT_TOKENS] > 0).all():
-        is_moving = (np.abs(change[:, AT_S + 1 :]) > 0).any(axis=1)
-        is_usable &= is_moving | (after[:, RUNNING] + after[:, WAITING] == 0)
-    if not is_usable.all():
-        ids = tuple(name for name, usable in zip(ids, is_usable, strict=True) if usable)
-        before, after, change = before[is_usable], after[is_usable], change[is_usable]
-    if not ids:
-        return None
 
     went_back = change[:, FIRST_COUNTER:] < 0
     if went_back.any():
@@ -80,7 +101,7 @@ def activity_between(earlier: Readings, later: Readings, fresh_after_s: float) -
     span_s = total[AT_S] / len(ids)
     running, waiting = gauges[RUNNING], gauges[WAITING]
     return Activity(
-        ids, later.layout, before, after, change, total, span_s,
+        ids, layout, before, after, change, total, span_s,
         running, waiting, kv_use, is_garbled,
     )  # fmt: skip
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from warmfleet.core.activity import (
     Activity,
+    ActivityMeter,
     GatewayActivity,
-    activity_between,
     gateway_activity_between,
 )
 from warmfleet.core.budget import ErrorBudget
@@ -24,12 +24,13 @@ from warmfleet.core.limits import RecentNeed, binding_limit, hold_window_s, sche
 from warmfleet.core.misses import Misses, count_misses, quantile_range
 from warmfleet.core.pool import Pool
 from warmfleet.core.readings import FINISHED, TTFT
+from warmfleet.core.samples import GatewaySample
 from warmfleet.core.sizing import Sizer, size_by_concurrency, size_by_work
 from warmfleet.core.start_time import StartTimes
 
 _STALE_TICKS = 3
 _RECOVERY_TICKS = 8  # slow requests are counted when they end, well after the overload
-_LOADED = 0.5  # of capacity
+_LOADED, _FULL = 0.5, 0.98  # of capacity
 
 
 @dataclass
@@ -53,13 +54,16 @@ class Autoscaler:
         self._census_taker = CensusTaker(self.memory.starts, pool.start_s, pool.tick_s)
         self._guards = Guards()
         self._recent_need = RecentNeed()
-        self._previous: Snapshot | None = None
+        self._meter = ActivityMeter()
+        self._last_gateway: GatewaySample | None = None
         self._desired = self._recovering_ticks = 0
 
     def decide(self, snapshot: Snapshot) -> Decision:
         pool, now_s = self.pool, snapshot.now_s
-        is_first = self._previous is None
-        engines, gateway = self._activity(snapshot)
+        is_first = not self._desired
+        engines = self._meter.measure(snapshot.readings, now_s - _STALE_TICKS * pool.tick_s)
+        gateway = gateway_activity_between(self._last_gateway, snapshot.gateway)
+        self._last_gateway = snapshot.gateway
         census = self._census_taker.take(snapshot, engines.ids if engines else ())
         start_s = self._census_taker.start_s
 
@@ -115,16 +119,6 @@ class Autoscaler:
             ttft_range_s=quantile_range(ttft, pool.objective.attainment) if ttft else None,
         )
 
-    def _activity(self, snapshot: Snapshot) -> tuple[Activity | None, GatewayActivity | None]:
-        previous, self._previous = self._previous, snapshot
-        if previous is None:
-            return None, None
-        fresh_after_s = snapshot.now_s - _STALE_TICKS * self.pool.tick_s
-        return (
-            activity_between(previous.readings, snapshot.readings, fresh_after_s),
-            gateway_activity_between(previous.gateway, snapshot.gateway),
-        )
-
     def _size(
         self,
         now_s: float,
@@ -161,7 +155,8 @@ class Autoscaler:
         forecast = self._sizer.forecast(level, start_s + pool.tick_s, tail)
         if not forecast:
             return None, seen
-        is_lower_bound = is_partial or bool(seen and seen.breach and not is_counted)
+        is_full = share_of_capacity > _FULL or bool(seen and seen.breach)
+        is_lower_bound = is_partial or (is_full and not is_counted)
         if not capacity:
             return size_by_concurrency(forecast, known.limits, is_lower_bound=is_lower_bound), seen
         sizing = size_by_work(

@@ -28,9 +28,10 @@ from warmfleet.core.readings import Floats
 _POOLED_REPLICAS = 12  # more than this gain next to nothing from sharing their bursts
 _KEEPING_UP = 0.7  # of saturation: the load to aim for when no load attains the objective
 _LEAST_LOAD = 0.01
-# Routing steers arrivals away from a queue of prompts, but only weakly, since it counts decoding
-# requests too. Fitted to the request-level model.
+# Both are fitted to the request-level model. Routing steers arrivals away from a queue of prompts
+# only weakly, since it counts decoding requests too.
 _ROUTING_RELIEF = 0.3
+_BUNCHING = 3.0
 
 
 class Capacity:
@@ -117,7 +118,10 @@ class Capacity:
         """The least of what the sequence limit, the KV cache and the token budget allow."""
         prompt_tokens, output_tokens, _ = self.mix.tokens
         by_budget = self.profile.max_batch_tokens * output_tokens / (prompt_tokens + output_tokens)
-        by_cache = self.profile.kv_tokens / self.mix.context_tokens - 0.5
+        by_cache = self.profile.kv_tokens / self.mix.context_tokens
+        # Requests of uneven length sometimes fill the cache with fewer than that.
+        spread = math.sqrt(max(self.mix.prompts.mean_square - self.mix.prompts.mean**2, 0))
+        by_cache -= 0.5 + 0.4 * spread / self.mix.context_tokens * math.sqrt(by_cache)
         return float(max(min(self.profile.max_sequences, by_cache, by_budget), 1))
 
     def _load_with(self, running: float | Floats) -> float | Floats:
@@ -153,7 +157,7 @@ class Capacity:
         scale_s = token_s * prompts.mean_square / prompts.mean + 1e-12
         # With no other replica to turn to, a long step gathers more prompts for the next one.
         prefilling = self._load_with(beside + 1) * token_s * prompts.mean / self.work_s
-        bunching = 1 + prefilling / (1 - prefilling) * 2 / pooled
+        bunching = 1 + prefilling / (1 - prefilling) * _BUNCHING / pooled
         shape, scale = joining / bunching + 1e-12, scale_s * bunching
         is_slowed = gammaincc(shape, np.maximum(spare_s, 0) / scale)
         fullest_s = gaps * self.profile.per_prompt_token_s * self.profile.max_batch_tokens

@@ -12,6 +12,7 @@ from warmfleet.core.readings import (
     OUTPUT_TOKENS,
     PROMPT_LENGTHS,
     PROMPT_TOKENS,
+    REJECTED,
     RUNNING,
     TTFT,
     WAITING,
@@ -103,16 +104,18 @@ def offered_demand(
 
 
 def _arrivals_per_s(engines: Activity, lengths: RecentLengths) -> float:
-    """What finished, plus the growth of what is in flight."""
+    """What finished or was turned away, plus the growth of what is in flight."""
     finished = engines.total[FINISHED]
     if math.isnan(finished) and lengths.is_known:
         finished = engines.total[OUTPUT_TOKENS] / lengths.outputs.mean
     arrivals = finished + engines.total[RUNNING] + engines.total[WAITING]
+    if engines.total[REJECTED] > 0:
+        arrivals += engines.total[REJECTED]
     rate = 0.0 if arrivals < 0 else arrivals / engines.span_s
     # No engine counts clients that gave up. But the queue holds all who arrived during the wait of
     # those now being served, which gives the rate (Little's law).
     if engines.waiting > engines.running / 4 and (ttft := engines.histogram(TTFT)):
         wait_s = ttft.total / ttft.count
         if wait_s > _DEEP_QUEUE_S:
-            return max(rate, engines.waiting / wait_s)
+            return max(rate, (engines.waiting - engines.total[WAITING] / 2) / wait_s)
     return rate

@@ -15,6 +15,7 @@ from warmfleet.core.profile import Profile
 from warmfleet.core.readings import (
     AT_S,
     OUTPUT_TOKENS,
+    PROMPT_LENGTHS,
     RUNNING,
     STEPS,
     Floats,
@@ -78,8 +79,13 @@ class Estimator:
         known.limits.observe_sizes(engines, change)
         prompt_tokens = known.lengths.prompts.mean * known.lengths.uncached_share
         most_running = max(known.limits.plateau, 1)
-        window = Window(change, fewest, most_running, prompt_tokens, self.context_tokens)
-        known.steps.add(window, self.capacity.profile if self.capacity else None)
+        _, batch_tokens, _ = known.limits.as_profile_limits(self._pool.profile)
+        sizes = prompt_tokens, self.context_tokens, batch_tokens
+        finished_prompts = change[:, engines.layout.spans[PROMPT_LENGTHS]][:, -1]
+        finished_prompts = finished_prompts * known.lengths.uncached_share
+        window = Window(change, fewest, finished_prompts, most_running, *sizes)
+        if known.steps.add(window, self.capacity.profile if self.capacity else None):
+            self._fitted_on = None
 
         output_rate = np.fmax.reduce(change[:, OUTPUT_TOKENS] / change[:, AT_S])
         per_output = [prompt_tokens / known.lengths.outputs.mean, 1, self.context_tokens]
@@ -99,7 +105,6 @@ class Estimator:
         windows, max_sequences, prompt_tokens, output_tokens = self._fitted_on
         return (
             known.steps.windows > 1.1 * windows
-            or (known.steps.windows > windows and known.steps.is_surprised)
             or known.limits.max_sequences != max_sequences
             or abs(math.log(known.lengths.prompts.mean / prompt_tokens)) > _MIX_SHIFT
             or abs(math.log(known.lengths.outputs.mean / output_tokens)) > _MIX_SHIFT

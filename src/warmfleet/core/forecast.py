@@ -17,10 +17,10 @@ from warmfleet.core.readings import Floats
 Indexes = NDArray[np.int64]
 
 _DAY_S = 86_400
-_BACKTEST_DAYS = 7
+_BACKTEST_DAYS = 8
 _MOST_BACKTESTS = 1500
 # For: a constant, two averages, three peaks, a steady climb, the daily shape and the weekly one.
-_PRIOR_WEIGHTS = np.array([0, 0, 0, 0, 0, 0, 1, 0.5, 0.5])
+_PRIOR_WEIGHTS = np.array([0, 0, 0, 0, 0, 0, 1, 0.5, 0.8])
 _WEIGHT_SPREAD = 0.25  # how far a weight is expected to lie from its prior
 _FIRST_MARGIN = 0.08  # until there are errors to go by
 _FREAK_HORIZONS = 2  # so many of the worst errors never set the margin: one step is no pattern
@@ -62,13 +62,7 @@ class Forecaster:
         # Clipped, so that one leap from near silence does not outweigh a week.
         scaled = (np.c_[clues.values, rises] / clues.size[:, None]).clip(-3, 3)
         inputs, outputs = scaled[:, :-1], scaled[:, -1]
-        # Backtests within one horizon of each other are nearly the same test.
-        noise = (outputs @ outputs + 0.1) / (len(outputs) + 1) * max(horizon / stride, 1)
-        prior = noise / _WEIGHT_SPREAD**2
-        weights = np.linalg.solve(
-            inputs.T @ inputs + prior * np.eye(len(_PRIOR_WEIGHTS)),
-            inputs.T @ outputs + prior * _PRIOR_WEIGHTS,
-        )
+        weights = _fit_weights(inputs, outputs, repeats=max(horizon / stride, 1))
         # A weight is trusted only for values that it was fitted on, unless it rests on its prior.
         bounds = np.array([inputs.min(axis=0, initial=0), inputs.max(axis=0, initial=0)])
         bounds[:, _PRIOR_WEIGHTS > 0] = [[-np.inf], [np.inf]]
@@ -87,6 +81,19 @@ class Forecaster:
             rank = int(len(self.errors) * max(tail, _FREAK_HORIZONS / self.horizons_tested))
             margin = max(margin, float(self.errors[rank] * clues.unrest[0]))
         return Forecast(level, peak, peak + margin)
+
+
+def _fit_weights(inputs: Floats, outputs: Floats, repeats: float) -> Floats:
+    """Ridge regression in which outliers count less. Each test is there `repeats` times over."""
+    weights = _PRIOR_WEIGHTS
+    for _ in range(4 if len(outputs) else 0):
+        errors = np.abs(outputs - inputs @ weights)
+        usual = 2 * np.median(errors) + 0.01
+        counted = inputs.T * usual / np.maximum(errors, usual)
+        pull = repeats * (usual / _WEIGHT_SPREAD) ** 2
+        normal = counted @ inputs + pull * np.eye(len(weights))
+        weights = np.linalg.solve(normal, counted @ outputs + pull * _PRIOR_WEIGHTS)
+    return weights
 
 
 @dataclass(frozen=True)
@@ -127,6 +134,7 @@ class _Past:
         rises = -np.diff(levels[:, : 3 * lag + 1 : lag])
         climb = rises.min(axis=1).clip(0) * self.reach / lag
         daily, weekly = self._seasonal_rises(at)
+        weekly *= np.abs(weekly) > 0.25 * size  # a single day is mostly noise
         values = [size, *(np.array([mean, long_mean, *peaks]) - level), climb, daily, weekly]
         return _Clues(level, size, unrest, np.array(values).T)
 

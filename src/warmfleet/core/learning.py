@@ -34,9 +34,10 @@ from warmfleet.core.readings import (
 _USUAL_SHAPE = np.array([1, 4e-3, 8e-3, 4e-6])
 _PULL_TO_USUAL, _PULL_TO_PRIOR = 0.003, 0.1
 _LOOSE_WEIGHT = 0.1
+_PROMPT_SHARING = 0.4  # fitted to the request-level model
 _NEVER_IDLE_CONCURRENCY = 6
 _HALF_LIFE_WINDOWS = 120
-_SURPRISE = 0.1  # a lasting error this large means that the engines have changed
+_CHANGE_OF_SPEED = 0.06
 _FEWEST_EQUATIONS = 3
 
 
@@ -46,9 +47,11 @@ class Window:
 
     change: Floats  # a row a replica, in the columns of `Readings`
     always_running: Floats  # the fewest requests seen running
+    finished_prompt_tokens: Floats  # of the requests that ended, leaving out the cached
     most_running: float
     prompt_tokens: float  # of a mean request, leaving out the cached
     context_tokens: float
+    batch_tokens: float
 
 
 @dataclass
@@ -58,27 +61,31 @@ class StepFit:
     moments: Floats = field(default_factory=lambda: np.zeros((5, 5)))
     equations: float = 0.0
     windows: int = 0
-    bias: float = 0.0  # of the last fit on recent busy windows
+    drift: float = 0.0  # how much slower than fitted the last few busy windows were
 
     @property
     def is_ready(self) -> bool:
-        return self.equations >= _FEWEST_EQUATIONS
+        return max(self.equations, self.windows) >= _FEWEST_EQUATIONS
 
-    def add(self, window: Window, fitted: Profile | None) -> None:
+    def add(self, window: Window, fitted: Profile | None) -> bool:
+        """Returns True if the engines have changed speed, so that `fitted` is out of date."""
         exact, loose = _equations(window)
         if not len(exact) + len(loose):
-            return
+            return False
+        kept, has_changed = 0.5 ** (1 / _HALF_LIFE_WINDOWS), False
         if fitted and len(exact):
-            error = float((exact[:, :4] @ fitted.coefficients_s).mean()) - 1
-            self.bias += 0.3 * (error - self.bias)
-        kept = 0.7 if self.is_surprised else 0.5 ** (1 / _HALF_LIFE_WINDOWS)
+            slowdown = 1 / float((exact[:, :4] @ fitted.coefficients_s).mean())
+            self.drift += 0.3 * (slowdown - 1 - self.drift)
+            has_changed = min(abs(self.drift), abs(slowdown - 1)) > _CHANGE_OF_SPEED
+            if has_changed:
+                # Two speeds in one fit give nonsense, so restate the past at the new speed.
+                restating = np.array([1, 1, 1, 1, slowdown])
+                self.moments = self.moments * np.outer(restating, restating)
+                kept, self.drift = 0.3, 0.0
         self.moments = kept * self.moments + exact.T @ exact + loose.T @ loose
         self.equations = kept * self.equations + len(exact) + len(loose)
         self.windows += 1
-
-    @property
-    def is_surprised(self) -> bool:
-        return abs(self.bias) > _SURPRISE
+        return has_changed
 
     def solve(self, prior: Profile | None, tokens: Floats) -> tuple[Floats, float]:
         """The coefficients, and the relative standard error of the work of these `tokens`."""
@@ -121,16 +128,19 @@ def _equations(window: Window) -> tuple[Floats, Floats]:
     sequences = gaps * np.minimum(decoding + 1, window.most_running)
     decodes = [gaps, prefilled * decoding, sequences, sequences * context, decode_s]
     # vLLM adds a prompt's time when the request ends, llama.cpp together with its tokens.
-    requests = change[:, FINISHED]
-    prompts = np.where(np.isnan(requests), prefilled, requests * window.prompt_tokens)
-    steps = prompts / window.prompt_tokens
+    is_timed_at_end = ~np.isnan(change[:, FINISHED])
+    prompts = np.where(is_timed_at_end, window.finished_prompt_tokens, prefilled)
+    requests = np.where(is_timed_at_end, change[:, FINISHED], prefilled / window.prompt_tokens)
+    steps = np.maximum(requests, requests / 2 + prompts / window.batch_tokens)
     beside = steps * np.nan_to_num(decoding)
-    prefills = [steps, prompts, beside, beside * context, change[:, PREFILL_S]]
+    # The more of the time goes on prompts, the more often two of them share a step.
+    sharing = 1 + _PROMPT_SHARING * np.minimum(change[:, PREFILL_S] / span_s, 1)
+    prefills = [steps, prompts * sharing, beside, beside * context, change[:, PREFILL_S]]
     weight = ~is_busy * _LOOSE_WEIGHT
     return exact, np.concatenate(
         [
             _relative(decodes, weight * np.sqrt(np.minimum(gaps / 200, 1))),
-            _relative(prefills, weight * np.sqrt(np.minimum(steps / 20, 1)) / (1 + decoding)),
+            _relative(prefills, weight * np.sqrt(np.minimum(requests / 5, 1))),
         ]
     )
 

@@ -19,14 +19,14 @@ Floats = NDArray[np.float64]
 
 GAUGES = ("at_s", "running", "waiting", "kv_use", "kv_tokens")
 COUNTERS = (
-    "finished", "steps", "prompt_tokens", "cached_tokens", "output_tokens",
+    "finished", "rejected", "steps", "prompt_tokens", "cached_tokens", "output_tokens",
     "prefill_s", "decode_s", "decode_gaps", "queue_s", "queue_waits",
 )  # fmt: skip
 HISTOGRAMS = ("ttft_s", "tpot_s", "latency_s", "prompt_lengths", "output_lengths")
 
 AT_S, RUNNING, WAITING, KV_USE, KV_TOKENS = range(len(GAUGES))
 (
-    FINISHED, STEPS, PROMPT_TOKENS, CACHED_TOKENS, OUTPUT_TOKENS,
+    FINISHED, REJECTED, STEPS, PROMPT_TOKENS, CACHED_TOKENS, OUTPUT_TOKENS,
     PREFILL_S, DECODE_S, DECODE_GAPS, QUEUE_S, QUEUE_WAITS,
 ) = range(len(GAUGES), len(GAUGES) + len(COUNTERS))  # fmt: skip
 FIRST_COUNTER = FINISHED

@@ -29,6 +29,7 @@ class EngineSample:
     kv_tokens: float | None = None  # the size of the cache
 
     finished: float | None = None
+    rejected: float | None = None  # turned away by a queue limit
     steps: float | None = None
     prompt_tokens: float | None = None
     cached_tokens: float | None = None  # the part of prompt_tokens that cost no work

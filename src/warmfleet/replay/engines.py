@@ -193,6 +193,7 @@ def _take_newest_decoding(engine: Record, jobs: Records) -> int:
             previous, index = index, jobs[index].next
     job = jobs[newest]
     job.generated = job.output_tokens - (job.last_step - engine.steps)
+    job.evicted_s = engine.step_ends_s
     _stop_decoding(engine, jobs, before_newest, newest)
     return newest
 
@@ -242,6 +243,9 @@ def _start_decoding(engine: Record, counters: Floats, jobs: Records, index: int)
         job.first_token_s = engine.step_ends_s
         counters[readings.PROMPT_TOKENS] += job.prompt_tokens
         observe(counters, readings.TTFT, job.first_token_s - job.arrived_s)
+    else:
+        counters[readings.DECODE_GAPS] += 1
+        counters[readings.DECODE_S] += engine.step_ends_s - job.evicted_s
     counters[readings.OUTPUT_TOKENS] += 1
     job.generated += 1
     job.last_step = engine.steps + job.output_tokens - job.generated

@@ -20,7 +20,7 @@ def _record(floats: str, integers: str, *others: tuple[str, str, int]) -> np.dty
 
 # One request in flight. `next` links it into whichever list it is on.
 JOB = _record(
-    "arrived_s scheduled_s first_token_s",
+    "arrived_s scheduled_s first_token_s evicted_s",
     "prompt_tokens output_tokens generated last_step admission is_scored next",
 )
 

@@ -79,6 +79,7 @@ _VLLM = _Dialect(
         "kv_use": ("kv_cache_usage_perc", "gpu_cache_usage_perc"),
         "kv_tokens": ("cache_config_info",),
         "finished": ("request_success_total",),
+        "rejected": ("admission_rejections_total",),
         "steps": ("iteration_tokens_total_count",),
         "prompt_tokens": ("prompt_tokens_total",),
         # Not gpu_prefix_cache_hits_total: where it stands alone, it counts blocks.

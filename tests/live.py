@@ -1,0 +1,106 @@
+"""Runs the real `warmfleet` command on loopback, and cleans up after it."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import ExitStack, suppress
+
+import psutil
+import yaml
+
+COMMAND = [sys.executable, "-m", "warmfleet"]
+FAST_ENGINE = {
+    "step_ms": {"base": 10, "per_prompt_token": 0.05, "per_sequence": 1, "per_context_token": 0},
+    "max_sequences": 16,
+    "max_batch_tokens": 2048,
+    "kv_tokens": 100_000,
+}
+
+
+def warmfleet(*arguments, **options):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
+
+
+def emulated(model, **settings):
+    command = f"warmfleet emulate --profile engine.yaml --model {model} --port {{port}}"
+    usual = {"slo": {"ttft": "1s"}, "replicas": {"max": 4}, "start_time": "2s"}
+    return usual | {"fleet": {"local": {"command": command}}} | settings
+
+
+def get(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5) as reply:
+        return reply.read().decode()
+
+
+class Live:
+    def __init__(self, folder):
+        self.folder, self.config, self.log = folder, folder / "fleet.yaml", folder / "run.log"
+        self.port, self.gateway_port = free_ports(2)
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.gateway = f"http://127.0.0.1:{self.gateway_port}"
+        self.process = None
+        (folder / "engine.yaml").write_text(yaml.safe_dump(FAST_ENGINE))
+
+    def configure(self, models, tick="250ms", gateway=True):
+        settings = {"listen": f"127.0.0.1:{self.port}", "tick": tick, "models": models}
+        if gateway:
+            settings["gateway"] = {"listen": f"127.0.0.1:{self.gateway_port}"}
+        self.config.write_text(yaml.safe_dump(settings))
+
+    def start(self, *options):
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                [*COMMAND, "run", "-c", self.config, *options], stderr=log
+            )
+        self.wait_until(lambda models: True)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(60)
+
+    def models(self):
+        return json.loads(get(f"{self.url}/status"))["models"]
+
+    def pool(self, model):
+        return self.models()[model]["pools"]["default"]
+
+    def wait_until(self, condition, timeout_s=60):
+        deadline_s, models = time.monotonic() + timeout_s, None
+        while time.monotonic() < deadline_s and self.process.poll() is None:
+            with suppress(OSError):
+                if condition(models := self.models()):
+                    return models
+            time.sleep(0.1)
+        raise AssertionError(f"never happened: {models}\n{self.log.read_text()}")
+
+    def replica_processes(self):
+        """Replicas run in this test's own folder, where nothing else does."""
+        found = psutil.process_iter(["cwd", "status", "cmdline"])
+        here = [each for each in found if each.info["cwd"] == str(self.folder)]
+        return [each for each in here if each.info["status"] != psutil.STATUS_ZOMBIE]
+
+    def engine_pids(self):
+        return {each.pid for each in self.replica_processes() if "--port" in each.info["cmdline"]}
+
+    def close(self):
+        if self.process:
+            self.kill()
+        for process in self.replica_processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
