@@ -3,8 +3,8 @@ from warmfleet.demo.show import show
 
 async def test_a_short_demo_grows_the_fleet_and_says_that_it_is_emulated():
     lines = []
-    summary = await show(lines.append, rates=((0, 5), (4, 20), (16, 20)))
+    summary = await show(lines.append, rates=((0, 30), (3, 70), (12, 70)))
     assert "emulated" in lines[0]
-    assert any("Growing from 1 to" in line for line in lines)
-    assert (summary.failed, summary.most_replicas > 1, summary.requests > 200) == (0, True, True)
+    assert any("Growing from 2 to" in line for line in lines)
+    assert (summary.failed, summary.most_replicas > 2, summary.requests > 200) == (0, True, True)
     assert 0 < summary.replica_seconds < summary.fixed_replica_seconds

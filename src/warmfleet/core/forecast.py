@@ -127,8 +127,10 @@ class _Past:
         mean, long_mean = levels[:, :horizon].mean(axis=1), levels[:, : 4 * horizon].mean(axis=1)
         peaks = [levels[:, : count * horizon].max(axis=1) for count in (1, 6, 36)]
         size = np.maximum(level, mean) + 0.05 * peaks[-1]
-        moves = np.abs(levels[:, : 8 * horizon] - levels[:, horizon : 9 * horizon])
-        unrest = np.minimum(np.sort(moves)[:, 4 * horizon], 0.2 * size) + 0.03 * size
+        # How much its moves differ from one to the next: a steady climb is not unrest.
+        moves = levels[:, : 8 * horizon] - levels[:, horizon : 9 * horizon]
+        turns = np.sort(np.abs(moves[:, : 6 * horizon] - moves[:, horizon : 7 * horizon]))
+        unrest = np.minimum(turns[:, 3 * horizon] / 2, 0.2 * size) + 0.05 * size
         # The least of three rises in a row, so that a single step is not taken for a climb.
         lag = max(horizon // 2, self._smoothing)
         rises = -np.diff(levels[:, : 3 * lag + 1 : lag])

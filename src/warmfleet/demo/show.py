@@ -57,8 +57,8 @@ async def show(say: Say, rates: Sequence[tuple[float, float]] = stage.RATES) -> 
         clients = Clients(f"http://{settings.gateway.listen}", stage.MODEL, objective)
         requests = generate_requests(rates, stage.MEAN_PROMPT_TOKENS, stage.MEAN_OUTPUT_TOKENS, 0)
         async with running(settings) as controller:
-            say(f"\nStarting the first replica. Live status: http://{settings.listen}/status\n")
-            await _first_replica(controller)
+            say(f"\nStarting the first replicas. Live status: http://{settings.listen}/status\n")
+            await _first_replicas(controller)
             narrator = _Narrator(controller, clients, rates, say)
             async with asyncio.TaskGroup() as tasks:
                 sending = tasks.create_task(clients.send(requests))
@@ -68,9 +68,9 @@ async def show(say: Say, rates: Sequence[tuple[float, float]] = stage.RATES) -> 
             return narrator.summary()
 
 
-async def _first_replica(controller: Controller) -> None:
+async def _first_replicas(controller: Controller) -> None:
     deadline_s = time.monotonic() + _FIRST_START_TIMEOUT_S
-    while not (model := _status(controller))["ready"]:
+    while (model := _status(controller))["ready"] < stage.FEWEST_REPLICAS:
         if time.monotonic() > deadline_s:
             raise WarmfleetError(f"The emulator did not start. {' '.join(model['problems'])}")
         await asyncio.sleep(_LOOK_S)
@@ -94,7 +94,7 @@ class _Narrator:
         self._began_s = time.monotonic()
         self._sizes: list[tuple[float, int]] = []
         self._next_row_s = 0.0
-        self._desired = 1
+        self._desired = stage.FEWEST_REPLICAS
         say(" time  requests/s  replicas  in time    (# ready, + starting, - draining)")
 
     def look(self) -> None:

@@ -10,16 +10,16 @@ import yaml
 MODEL = "chat"
 START_S = 5
 SLO = {"ttft": "1s", "tpot": "60ms", "attainment": "99%"}
-MOST_REPLICAS = 8
-MEAN_PROMPT_TOKENS, MEAN_OUTPUT_TOKENS = 400, 40
+FEWEST_REPLICAS, MOST_REPLICAS = 2, 8
+MEAN_PROMPT_TOKENS, MEAN_OUTPUT_TOKENS = 300, 24
 # Seconds, and requests a second: a quiet night, a morning's climb, a peak, and the evening.
-RATES = ((0, 5.0), (15, 5.0), (65, 45.0), (78, 45.0), (93, 4.0), (110, 4.0))
+RATES = ((0, 20), (10, 20), (30, 45), (62, 120), (74, 120), (90, 15), (108, 15))
 
 _PROFILE = {
     "step_ms": {
-        "base": 10,
-        "per_prompt_token": 0.05,
-        "per_sequence": 0.6,
+        "base": 6,
+        "per_prompt_token": 0.04,
+        "per_sequence": 0.5,
         "per_context_token": 0.0001,
     },
     "max_sequences": 64,
@@ -37,7 +37,7 @@ def write_fleet(folder: Path) -> Path:
     )
     model = {
         "slo": SLO,
-        "replicas": {"min": 1, "max": MOST_REPLICAS},
+        "replicas": {"min": FEWEST_REPLICAS, "max": MOST_REPLICAS},
         "start_time": f"{START_S}s",
         "fleet": {"local": {"command": command}},
     }

@@ -1,0 +1,64 @@
+"""The benchmark's four cases, and a way to run one through the real command."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+DATA = Path(os.environ.get("WARMFLEET_SHARED", ROOT.parent / "shared")) / "data"
+
+
+@dataclass(frozen=True)
+class Case:
+    demand: Path
+    rate_scale: float
+    lengths: Path
+    slo: dict[str, str]
+
+
+def _case(demand: str, rate_scale: float, lengths: str, **slo: str) -> Case:
+    return Case(DATA / f"demand/{demand}.csv", rate_scale, DATA / f"requests/{lengths}.csv", slo)
+
+
+CASES = {
+    "azure-conv": _case("azure-2024-conv", 1, "azure-2023-conv", ttft="3s", tpot="150ms"),
+    "azure-code": _case("azure-2024-code", 1, "azure-2023-code", ttft="3s"),
+    "servegen-large": _case("servegen-large", 0.2, "azure-2023-conv", ttft="3s", tpot="150ms"),
+    "servegen-small": _case("servegen-small", 0.02, "azure-2023-conv", ttft="3s", tpot="150ms"),
+}
+
+
+def require_data() -> None:
+    if not DATA.is_dir():
+        print(f"Skipped: no public data in {DATA}. Set WARMFLEET_SHARED.", file=sys.stderr)
+        sys.exit(1 if os.environ.get("CI") else 0)
+
+
+def replay(case: Case, *options: str, environment: dict[str, str] | None = None) -> dict:
+    """The command's JSON result, with the wall time and peak memory of its whole process."""
+    model = {
+        "slo": case.slo | {"attainment": "99%"},
+        "replicas": {"min": 1, "max": 100},
+        "start_time": "10m",
+        "profile": str(ROOT / "examples/llama-70b.yaml"),
+    }
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
+        json.dump({"models": {"chat": model}}, config)
+        config.flush()
+        command = [sys.executable, "-m", "warmfleet", "replay", case.demand, "-c", config.name]
+        command += ["--lengths", case.lengths, "--rate-scale", str(case.rate_scale), "--json"]
+        began_s = time.monotonic()
+        process = subprocess.Popen(
+            [*command, *options], stdout=subprocess.PIPE, env=os.environ | (environment or {})
+        )
+        printed = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("The replay failed.")
+    wall_s = time.monotonic() - began_s
+    return json.loads(printed) | {"wall_s": wall_s, "peak_mb": usage.ru_maxrss / 1024}
