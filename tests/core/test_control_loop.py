@@ -159,7 +159,9 @@ def test_when_a_lone_request_misses_it_says_so_and_only_keeps_up(objective):
     decisions = World(5, replace(POOL, objective=objective)).run(3 * HOUR, 7)
     assert max(counts(decisions)) <= 9
     assert decisions[-1].reason is Reason.UNATTAINABLE
-    assert "more replicas cannot help: 100.0% of requests" in explain(decisions[-1]).lower()
+    assert (
+        "more replicas cannot help: at least 100.0% of requests" in explain(decisions[-1]).lower()
+    )
 
 
 def test_the_maximum_binds_and_says_what_was_wanted():

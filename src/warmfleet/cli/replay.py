@@ -172,6 +172,8 @@ def _print_summary(result: dict[str, Any]) -> None:
         "replica-hours": f"{result['replica_hours']:,.1f}",
         "replicas": f"{result['fewest_replicas']} to {result['most_replicas']}, mean {mean:.1f}",
     }
+    if not result["requests"]:
+        del fields["attainment"]
     if result["cost"] is not None:
         fields["cost"] = f"{result['cost']:,.2f}"
     print_fields(fields)

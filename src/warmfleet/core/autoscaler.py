@@ -13,7 +13,8 @@ from warmfleet.core.activity import (
     GatewayActivity,
     gateway_activity_between,
 )
-from warmfleet.core.budget import ErrorBudget
+from warmfleet.core.budget import ErrorBudget, LoadShares
+from warmfleet.core.capacity import Capacity
 from warmfleet.core.census import CensusTaker
 from warmfleet.core.decision import Alert, Census, Decision, Limit, Reason, Sizing, Snapshot
 from warmfleet.core.demand import REQUEST_RATE, offered_demand
@@ -50,12 +51,13 @@ class Autoscaler:
         self.pool = pool
         self.memory = memory or Memory()
         self.estimator = Estimator(pool, self.memory.engines)
-        self._sizer = Sizer(self.memory.history, pool.tick_s)
+        self._sizer = Sizer(self.memory.history, pool)
         self._census_taker = CensusTaker(self.memory.starts, pool.start_s, pool.tick_s)
         self._guards = Guards()
         self._recent_need = RecentNeed()
         self._meter = ActivityMeter()
         self._last_gateway: GatewaySample | None = None
+        self._load = _load_shares(math.nan, 0, None, 1.0)
         self._desired = self._recovering_ticks = 0
 
     def decide(self, snapshot: Snapshot) -> Decision:
@@ -71,7 +73,9 @@ class Autoscaler:
         wanted = sizing.replicas if sizing else 0
         guard_floor = self._guards.floor(seen, census.ready, census.starting - census.overdue)
         breach = seen.breach if seen and guard_floor > wanted else None
-        wanted = max(wanted, guard_floor)
+        if breach:
+            wanted = guard_floor
+            self.memory.budget.observe_breach(self._load)
 
         # A garbled number with no traffic is only the mean of nothing.
         is_garbled = bool(engines and engines.is_garbled and not _is_idle(engines))
@@ -82,6 +86,8 @@ class Autoscaler:
             self._recent_need.add(now_s, standing, Reason.ADOPTED)
         elif census.silent or is_garbled:
             self._recent_need.add(now_s, standing)
+        if sizing and (tried := self.estimator.untried_below(sizing.demand, census.ready)) > wanted:
+            self._recent_need.add(now_s, tried, Reason.UNTRIED)
         self._recent_need.add(now_s, wanted)
         floors = schedule_floors(pool, snapshot, start_s, standing)
         if is_blind and not is_first:
@@ -132,13 +138,12 @@ class Autoscaler:
         capacity = self.estimator.capacity
         demand = offered_demand(engines, gateway, known.lengths, self.estimator.context_tokens)
         is_counted = bool(gateway and gateway.offered)
-        is_partial = bool(census.unmeasured or census.unready) and not is_counted
+        is_partial = bool(census.unmeasured) and not is_counted
         self._sizer.price(capacity)
         self._sizer.observe(now_s, demand, is_partial=is_partial)
         level = self._sizer.level()
 
-        ready = max(census.ready, 1)
-        share_of_capacity = level / (ready * capacity.load(ready)) if capacity else math.nan
+        load = self._load = _load_shares(level, census.ready, capacity, budget.capacity_trust)
         seen = None
         if engines:
             seen = symptoms(
@@ -146,16 +151,16 @@ class Autoscaler:
                 engines,
                 served_per_s=demand[REQUEST_RATE],
                 is_attainable=not capacity or capacity.is_attainable,
-                is_loaded=share_of_capacity > _LOADED,
+                is_loaded=load.calculated > _LOADED,
             )
-        self._spend(count_misses(pool.objective, engines, gateway), share_of_capacity, seen)
+        self._spend(count_misses(pool.objective, engines, gateway), load, seen)
 
         # An order takes effect a start later, and is placed on numbers up to a tick old.
         tail = budget.tail(pool.objective.budget)
         forecast = self._sizer.forecast(level, start_s + pool.tick_s, tail)
         if not forecast:
             return None, seen
-        is_full = share_of_capacity > _FULL or bool(seen and seen.breach)
+        is_full = load.trusted > _FULL or bool(seen and seen.breach)
         is_lower_bound = is_partial or (is_full and not is_counted)
         if not capacity:
             return size_by_concurrency(forecast, known.limits, is_lower_bound=is_lower_bound), seen
@@ -169,15 +174,24 @@ class Autoscaler:
         )
         return sizing, seen
 
-    def _spend(self, misses: Misses, share_of_capacity: float, seen: Symptoms | None) -> None:
+    def _spend(self, misses: Misses, load: LoadShares, seen: Symptoms | None) -> None:
         capacity, budget = self.estimator.capacity, self.memory.budget
         budget.observe(misses, self.pool.tick_s)
-        if share_of_capacity > 1 or (self._recovering_ticks and seen and seen.breach):
+        if load.trusted > 1 or (self._recovering_ticks and seen and seen.breach):
             self._recovering_ticks = _RECOVERY_TICKS
         elif self._recovering_ticks:
             self._recovering_ticks -= 1
         elif capacity and capacity.is_attainable and seen:
-            budget.observe_calm(misses, capacity.allowed_miss_share, share_of_capacity)
+            budget.observe_calm(misses, capacity.allowed_miss_share, load)
+
+
+def _load_shares(work: float, ready: int, capacity: Capacity | None, trust: float) -> LoadShares:
+    if not capacity:
+        return LoadShares(math.nan, math.nan, can_rise=False)
+    ready = max(ready, 1)
+    load, trusted_load = work / ready, capacity.load(ready, trust)
+    can_rise = capacity.load(ready, 1.01 * trust) > trusted_load
+    return LoadShares(load / capacity.load(ready), load / trusted_load, can_rise)
 
 
 def _is_idle(engines: Activity) -> bool:

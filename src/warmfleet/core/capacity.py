@@ -15,6 +15,7 @@ A test holds the result to the request-level model.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from scipy.optimize import brentq
@@ -27,7 +28,10 @@ from warmfleet.core.readings import Floats
 
 _POOLED_REPLICAS = 12  # more than this gain next to nothing from sharing their bursts
 _KEEPING_UP = 0.7  # of saturation: the load to aim for when no load attains the objective
-_LEAST_LOAD = 0.01
+_LEAST_LOAD = 0.01  # of saturation, as are the next two
+_LEAST_LOAD_IN_DOUBT = 0.15  # when buckets cannot tell how near the limit a lone request comes
+_FAR_FROM_THE_CLIFF = 0.5  # below this the estimate is least sure, and a higher load is least risk
+_MOST_RUNNING, _MOST_WAITING = 4096, 256  # a replica; these bound the chain's length
 # Both are fitted to the request-level model. Routing steers arrivals away from a queue of prompts
 # only weakly, since it counts decoding requests too.
 _ROUTING_RELIEF = 0.3
@@ -38,57 +42,75 @@ class Capacity:
     """What replicas of one profile can carry of one mix. `load_limit` caps it from outside."""
 
     def __init__(
-        self, profile: Profile, mix: Mix, objective: Objective, load_limit: float = 1.0
+        self,
+        profile: Profile,
+        mix: Mix,
+        objective: Objective,
+        load_limit: float = 1.0,
+        *,
+        was_attainable: bool = True,
     ) -> None:
-        self.profile, self.mix, self.objective = profile, mix, objective
-        self.load_limit = load_limit
-        self.work_s = float(mix.tokens @ profile.coefficients_s[1:])  # of a mean request
+        # Demand is counted in work, so even a profile whose tokens are free must bring some.
+        per_sequence_s = max(profile.per_sequence_s, profile.base_s * 1e-5)
+        self.profile = replace(profile, per_sequence_s=per_sequence_s)
+        self.mix, self.objective, self.load_limit = mix, objective, load_limit
+        self.work_s = float(mix.tokens @ self.profile.coefficients_s[1:])  # of a mean request
         self._prompts = mix.prompts.tokens * mix.uncached_share
         self._slots = self._most_running()
-        self.saturation_load = float(self._load_with(self._slots))
-        self.lone_miss_share = self._lone_miss_share()
-        # Crowding gets half the budget at least, or the last lone miss would cost a whole fleet.
-        self.allowed_miss_share = max(objective.budget, self.lone_miss_share + objective.budget / 2)
+        self.saturation_load = float(self.load_with(self._slots))
         self._loads: dict[int, float] = {}
 
-    @property
-    def is_attainable(self) -> bool:
-        """False when too many requests would miss even with a replica to themselves."""
-        return self.lone_miss_share <= self.objective.budget
+        # The verdict rests on requests that miss for certain, and does not flip at a hair's width.
+        budget = objective.budget
+        self.lone_miss_share = self._lone_misses(mix.prompts.least, mix.outputs.least)
+        self.is_attainable = self.lone_miss_share <= (budget if was_attainable else budget / 2)
+        self._is_in_doubt = self._lone_misses(mix.prompts.most, mix.outputs.most) > budget
+        # Crowding gets half the budget at least, or the last lone miss would cost a whole fleet.
+        likely_lone_misses = self._lone_misses(mix.prompts.tokens, mix.outputs.tokens)
+        self._model_miss_share = max(budget, likely_lone_misses + budget / 2)
+        self.allowed_miss_share = max(budget, self.lone_miss_share + budget / 2)
 
-    def load(self, replicas: int = 1) -> float:
-        """The load that each of `replicas` can carry."""
+    def load(self, replicas: int = 1, trust: float = 1.0) -> float:
+        """The load that each of `replicas` can carry. `trust` corrects it from experience."""
         pooled = min(replicas, _POOLED_REPLICAS)
         if pooled not in self._loads:
-            self._loads[pooled] = min(self._search(pooled), self.load_limit)
-        return self._loads[pooled]
+            self._loads[pooled] = self._search(pooled)
+        load = self._loads[pooled]
+        safe_load = max(load, _FAR_FROM_THE_CLIFF * self.saturation_load)
+        return min(trust * load, safe_load, self.load_limit)
 
-    def requests_per_s(self, replicas: int = 1) -> float:
+    def requests_per_s(self, replicas: int = 1, trust: float = 1.0) -> float:
         """The rate that each of `replicas` can carry."""
-        return self.load(replicas) / self.work_s
+        return self.load(replicas, trust) / self.work_s
 
-    def replicas_for(self, work_per_s: float) -> int:
+    def replicas_for(self, work_per_s: float, trust: float = 1.0) -> int:
         """The fewest replicas that carry that much work."""
-        replicas = math.ceil(work_per_s / self.load(_POOLED_REPLICAS) - 1e-9)
-        while 0 < replicas < _POOLED_REPLICAS and replicas * self.load(replicas) < work_per_s:
-            replicas += 1
-        return replicas
+        count = math.ceil(work_per_s / self.load(_POOLED_REPLICAS, trust) - 1e-9)
+        while 0 < count < _POOLED_REPLICAS and count * self.load(count, trust) < work_per_s:
+            count += 1
+        return count
 
-    def lone_latencies_s(self) -> tuple[Floats, Floats, Floats]:
-        """TTFT, TPOT and latency on an idle replica: a row a prompt, a column an output length."""
-        gaps = self.mix.outputs.tokens - 1
-        steps = np.ceil(self._prompts / self.profile.max_batch_tokens)
-        ttft_s = steps * self.profile.base_s + self._prompts * self.profile.per_prompt_token_s
-        context_tokens = self.mix.prompts.tokens[:, None] + gaps / 2
-        tpot_s = self._decode_step_s(1, context_tokens) * (gaps > 0)
-        return ttft_s[:, None], tpot_s, ttft_s[:, None] + gaps * tpot_s
+    def load_with(self, running: float | Floats) -> float | Floats:
+        """The load that keeps this many requests running."""
+        work_s = running * self.work_s
+        return work_s / (work_s + self.mix.outputs.mean * self.profile.base_s)
 
-    def _lone_miss_share(self) -> float:
-        ttft_s, tpot_s, latency_s = self.lone_latencies_s()
-        goal, mix = self.objective, self.mix
-        is_late = (ttft_s > goal.ttft_s) | (tpot_s > goal.tpot_s) | (latency_s > goal.latency_s)
-        is_too_long = mix.prompts.tokens[:, None] + mix.outputs.tokens > self.profile.kv_tokens
-        return float(mix.prompts.shares @ (is_late | is_too_long) @ mix.outputs.shares)
+    def _lone_ttft_s(self, prompt_tokens: Floats) -> Floats:
+        """As a column, a row for each prompt length."""
+        uncached = prompt_tokens[:, None] * self.mix.uncached_share
+        steps = np.ceil(uncached / self.profile.max_batch_tokens)
+        ttft_s: Floats = steps * self.profile.base_s + uncached * self.profile.per_prompt_token_s
+        return ttft_s
+
+    def _lone_misses(self, prompt_tokens: Floats, output_tokens: Floats) -> float:
+        """The share of requests that miss on an idle replica."""
+        goal, gaps = self.objective, output_tokens - 1
+        ttft_s = self._lone_ttft_s(prompt_tokens)
+        tpot_s = self._decode_step_s(1, prompt_tokens[:, None] + gaps / 2) * (gaps > 0)
+        is_late = (ttft_s > goal.ttft_s) | (tpot_s > goal.tpot_s)
+        is_late |= ttft_s + gaps * tpot_s > goal.latency_s
+        is_too_long = prompt_tokens[:, None] + output_tokens > self.profile.kv_tokens
+        return float(self.mix.prompts.shares @ (is_late | is_too_long) @ self.mix.outputs.shares)
 
     def _search(self, pooled: int) -> float:
         if not self.is_attainable:
@@ -97,7 +119,7 @@ class Capacity:
         # The chain's states: requests in flight a replica, counting the one that arrives.
         in_flight = np.arange(1, math.ceil((crowds[-1] + 1) * pooled) + 1) / pooled
         running = np.clip(in_flight, 1, self._slots)
-        log_service = np.log(self._load_with(running) * np.minimum(in_flight, 1))
+        log_service = np.log(self.load_with(running) * np.minimum(in_flight, 1))
         misses = np.interp(in_flight - 1, crowds, crowd_misses)
 
         def excess(load: float) -> float:
@@ -107,9 +129,10 @@ class Capacity:
             beyond = chances[-1] * load / (self.saturation_load - load)  # all of these miss
             crowded = (chances @ misses + beyond) / (chances.sum() + beyond)
             miss_share = crowded + self._prompt_queue_misses(load, pooled)
-            return math.log(miss_share / self.allowed_miss_share + 1e-9)
+            return math.log(miss_share / self._model_miss_share + 1e-9)
 
-        least, most = _LEAST_LOAD * self.saturation_load, 0.98 * self.saturation_load
+        least = (_LEAST_LOAD_IN_DOUBT if self._is_in_doubt else _LEAST_LOAD) * self.saturation_load
+        most = 0.98 * self.saturation_load
         if excess(least) >= 0:
             return least
         return most if excess(most) <= 0 else float(brentq(excess, least, most, rtol=2e-3))
@@ -122,12 +145,7 @@ class Capacity:
         # Requests of uneven length sometimes fill the cache with fewer than that.
         spread = math.sqrt(max(self.mix.prompts.mean_square - self.mix.prompts.mean**2, 0))
         by_cache -= 0.5 + 0.4 * spread / self.mix.context_tokens * math.sqrt(by_cache)
-        return float(max(min(self.profile.max_sequences, by_cache, by_budget), 1))
-
-    def _load_with(self, running: float | Floats) -> float | Floats:
-        """The load that keeps this many requests running."""
-        work_s = running * self.work_s
-        return work_s / (work_s + self.mix.outputs.mean * self.profile.base_s)
+        return float(max(min(self.profile.max_sequences, by_cache, by_budget, _MOST_RUNNING), 1))
 
     def _decode_step_s(self, running: float | Floats, context_tokens: float | Floats) -> Floats:
         each_s = self.profile.per_sequence_s + self.profile.per_context_token_s * context_tokens
@@ -136,8 +154,8 @@ class Capacity:
     def _misses_by_crowd(self, pooled: int) -> tuple[Floats, Floats]:
         """For some numbers of other requests on its replica, the chance that a request misses."""
         goal, prompts, outputs = self.objective, self.mix.prompts, self.mix.outputs
-        longest_wait_s = min(goal.ttft_s, goal.latency_s)
         ends_per_s = self.saturation_load / self.work_s
+        longest_wait_s = min(goal.ttft_s, goal.latency_s, _MOST_WAITING / 2 / ends_per_s)
         waits_s = np.concatenate([np.zeros(24), np.linspace(0, 2 * longest_wait_s, 13)[1:]])
         beside = np.concatenate([np.linspace(0, 1, 24) ** 1.5, np.ones(12)]) * (self._slots - 1)
         crowds = beside + waits_s * ends_per_s
@@ -145,7 +163,7 @@ class Capacity:
         # Axes from here on: crowd, prompt length, output length.
         beside, waits_s = beside[:, None, None], waits_s[:, None, None]
         gaps = np.maximum(outputs.tokens - 1, 1e-9)
-        ttft_s = waits_s + self.lone_latencies_s()[0]
+        ttft_s = waits_s + self._lone_ttft_s(prompts.tokens)
         allowed_s = gaps * goal.tpot_s
         if goal.latency_s < math.inf:
             allowed_s = np.minimum(allowed_s, goal.latency_s - ttft_s)
@@ -156,7 +174,7 @@ class Capacity:
         joining = beside * gaps / outputs.mean * prompts.mean**2 / prompts.mean_square
         scale_s = token_s * prompts.mean_square / prompts.mean + 1e-12
         # With no other replica to turn to, a long step gathers more prompts for the next one.
-        prefilling = self._load_with(beside + 1) * token_s * prompts.mean / self.work_s
+        prefilling = self.load_with(beside + 1) * token_s * prompts.mean / self.work_s
         bunching = 1 + prefilling / (1 - prefilling) * _BUNCHING / pooled
         shape, scale = joining / bunching + 1e-12, scale_s * bunching
         is_slowed = gammaincc(shape, np.maximum(spare_s, 0) / scale)

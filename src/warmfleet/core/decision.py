@@ -28,6 +28,7 @@ class Reason(StrEnum):
     KV_USE = "kv_use"
     UNATTAINABLE = "unattainable"
     RECENT_NEED = "recent_need"
+    UNTRIED = "untried"
     ADOPTED = "adopted"
     BLIND = "blind"
     SCHEDULE = "schedule"

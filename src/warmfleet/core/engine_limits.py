@@ -38,6 +38,11 @@ class EngineLimits:
     step_tokens: float = 0.0  # the most that a mean step has carried
     kv_tokens: int | None = None
 
+    @property
+    def is_near(self) -> bool:
+        """Whether there are signs, short of proof, that the plateau is the limit."""
+        return self.evidence >= _ENOUGH_EVIDENCE / 4
+
     def observe(self, engines: Activity) -> None:
         running = engines.after[:, RUNNING]
         highest = np.fmax.reduce(running)

@@ -136,4 +136,20 @@ class Estimator:
         profile = Profile(*coefficients, *known.limits.as_profile_limits(prior))
         seen_load = float(known.busiest @ coefficients[1:])
         load_limit = BEYOND_SEEN * seen_load if seen_load and not prior else 1.0
-        self.capacity = Capacity(profile, mix, self._pool.objective, load_limit)
+        was_attainable = not self.capacity or self.capacity.is_attainable
+        self.capacity = Capacity(
+            profile, mix, self._pool.objective, load_limit, was_attainable=was_attainable
+        )
+
+    def untried_below(self, rate: float, ready: int) -> int:
+        """The fewest replicas that would each run no more requests at once than one has before.
+
+        An engine's sequence limit shows only when it is reached, and overshooting it costs a whole
+        start of misses. So scale-in goes beyond that a replica at a time.
+        """
+        limits = self._known.limits
+        if not self.capacity or self._pool.profile or limits.max_sequences:
+            return 0
+        tried_load = self.capacity.load_with(0.9 * max(limits.plateau, 1))
+        fewest = math.ceil(rate * self.capacity.work_s / tried_load)
+        return min(fewest, ready if limits.is_near else ready - 1)

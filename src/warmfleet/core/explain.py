@@ -44,14 +44,14 @@ def explain_alert(alert: Alert, decision: Decision) -> str:
             return f"{decision.wanted} replicas are wanted, which is more than replicas.max"
         case Alert.UNATTAINABLE:
             return (
-                f"more replicas cannot help: {decision.lone_miss_share:.1%} of requests would miss "
-                "the objective even alone on a replica, so the fleet is sized only to keep up; use "
-                "faster hardware or loosen the objective"
+                f"more replicas cannot help: at least {decision.lone_miss_share:.1%} of requests "
+                "would miss the objective even alone on a replica, so the fleet is sized only to "
+                "keep up; it takes a larger replica or a looser objective"
             )
 
 
 def _limit(limit: Limit, decision: Decision) -> str:
-    left = duration(abs(limit.seconds))
+    count, left = limit.replicas, duration(abs(limit.seconds))
     match limit.reason:
         case Reason.PIN:
             return f"pinned for another {left}"
@@ -63,11 +63,13 @@ def _limit(limit: Limit, decision: Decision) -> str:
         case Reason.MAXIMUM:
             return f"replicas.max is {limit.replicas}"
         case Reason.ADOPTED:
-            return f"they were found running, and are watched for another {left} before any goes"
+            return f"{count} were found running, and are watched for another {left}"
+        case Reason.UNTRIED:
+            return "fewer would each run more requests at once than any has been seen to"
         case Reason.BLIND:
             return f"nothing is scaled in while {_blindness(decision)}"
         case _:
-            return f"they were needed lately, and keeping them {left} more beats a new start"
+            return f"{count} were needed lately, and keeping them {left} more beats a new start"
 
 
 def _blindness(decision: Decision) -> str:

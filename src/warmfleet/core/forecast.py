@@ -4,6 +4,9 @@ The expected peak is the current level plus a weighted sum of clues: how the lev
 longer averages and recent peaks, whether it is climbing, and what followed at this time on earlier
 days and a week ago. The weights are fitted by replaying the history against itself, so a clue that
 has not helped on this traffic gets none. The errors of that same backtest give the margin.
+
+Errors usually scale with demand, but not in a lull, from which demand may come back all at once.
+Those are kept apart, and weighed by the demand that came.
 """
 
 import math
@@ -22,6 +25,8 @@ _MOST_BACKTESTS = 1500
 # For: a constant, two averages, three peaks, a steady climb, the daily shape and the weekly one.
 _PRIOR_WEIGHTS = np.array([0, 0, 0, 0, 0, 0, 1, 0.5, 0.8])
 _WEIGHT_SPREAD = 0.25  # how far a weight is expected to lie from its prior
+_LULL = 0.4  # of the recent peak
+_LULL_COST = 8  # demand that comes back to a shrunken fleet fails outright, not by a little
 _FIRST_MARGIN = 0.08  # until there are errors to go by
 _FREAK_HORIZONS = 2  # so many of the worst errors never set the margin: one step is no pattern
 
@@ -43,7 +48,8 @@ class Forecaster:
     day: int
     weights: Floats
     clue_bounds: Floats  # the lowest and the highest of each, as multiples of `_Clues.size`
-    errors: Floats  # as multiples of `_Clues.unrest`, largest first
+    errors: "_Errors"  # as multiples of `_Clues.unrest`
+    lull_errors: "_Errors"  # as shares of `_Clues.lull`
     horizons_tested: float
 
     @classmethod
@@ -55,10 +61,11 @@ class Forecaster:
         stride = max(math.ceil((last - first) / _MOST_BACKTESTS), 1)
         at = np.arange(last, first, -stride)
         at = at[np.isfinite(series[at] + series[at + past.reach])]
-        at = at[series[at] + series[at - horizon // 2] > 0]  # silence teaches nothing
         clues = past.clues(at)
+        clues, at = clues.where(clues.size > 0), at[clues.size > 0]  # long silence teaches nothing
 
-        rises = past.coming_peak(at) - clues.level
+        coming = past.coming_peak(at)
+        rises = coming - clues.level
         # Clipped, so that one leap from near silence does not outweigh a week.
         scaled = (np.c_[clues.values, rises] / clues.size[:, None]).clip(-3, 3)
         inputs, outputs = scaled[:, :-1], scaled[:, -1]
@@ -66,8 +73,21 @@ class Forecaster:
         # A weight is trusted only for values that it was fitted on, unless it rests on its prior.
         bounds = np.array([inputs.min(axis=0, initial=0), inputs.max(axis=0, initial=0)])
         bounds[:, _PRIOR_WEIGHTS > 0] = [[-np.inf], [np.inf]]
-        errors = (rises - clues.values @ weights) / clues.unrest
-        return cls(horizon, day, weights, bounds, np.sort(errors)[::-1], len(at) * stride / horizon)
+        errors = rises - clues.values @ weights
+        is_lull = clues.lull > 0
+        usual = errors[~is_lull] / clues.unrest[~is_lull]
+        returns = (errors[is_lull] / clues.lull[is_lull]).clip(max=1)
+        shares = coming / (coming.sum() or 1)
+        horizons = len(at) * stride / horizon
+        return cls(
+            horizon,
+            day,
+            weights,
+            bounds,
+            _Errors.of(usual, np.full(len(usual), 1 / max(len(usual), 1)), horizon / stride),
+            _Errors.of(returns, shares[is_lull], horizon / stride),
+            horizons,
+        )
 
     def forecast(self, series: Floats, tail: float) -> Forecast:
         """The peak that is exceeded with probability `tail`."""
@@ -76,11 +96,31 @@ class Forecaster:
         values = clues.values[0].clip(*(self.clue_bounds * (clues.size[0] or 1)))
         peak = max(level + float(values @ self.weights), 0.0)
         trust = min(self.horizons_tested / (12 * _FREAK_HORIZONS), 1.0)
-        margin = (1 - trust) * _FIRST_MARGIN * peak
-        if self.horizons_tested > 2 * _FREAK_HORIZONS:
-            rank = int(len(self.errors) * max(tail, _FREAK_HORIZONS / self.horizons_tested))
-            margin = max(margin, float(self.errors[rank] * clues.unrest[0]))
+        margin = max(
+            (1 - trust) * _FIRST_MARGIN * peak,
+            self.errors.exceeded_by(tail) * float(clues.unrest[0]),
+            self.lull_errors.exceeded_by(tail / _LULL_COST) * float(clues.lull[0]),
+        )
         return Forecast(level, peak, peak + margin)
+
+
+@dataclass(frozen=True)
+class _Errors:
+    """A backtest's errors, largest first, each with the share of cases at or above it."""
+
+    sizes: Floats
+    shares: Floats
+    freaks: int
+
+    @classmethod
+    def of(cls, sizes: Floats, shares: Floats, tests_a_horizon: float) -> "_Errors":
+        order = np.argsort(-sizes)
+        return cls(sizes[order], shares[order].cumsum(), round(_FREAK_HORIZONS * tests_a_horizon))
+
+    def exceeded_by(self, share: float) -> float:
+        rank = max(int(self.shares.searchsorted(share)), self.freaks)
+        is_known = rank < len(self.sizes) and len(self.sizes) > 2 * self.freaks
+        return float(self.sizes[rank]) if is_known else 0.0
 
 
 def _fit_weights(inputs: Floats, outputs: Floats, repeats: float) -> Floats:
@@ -103,7 +143,11 @@ class _Clues:
     level: Floats
     size: Floats  # of demand around then
     unrest: Floats  # how far demand was apt to move
+    lull: Floats  # how far it was below its recent peak, if it was far below; else zero
     values: Floats
+
+    def where(self, is_kept: NDArray[np.bool_]) -> "_Clues":
+        return _Clues(*(column[is_kept] for column in vars(self).values()))
 
 
 class _Past:
@@ -126,7 +170,9 @@ class _Past:
         level = levels[:, 0]
         mean, long_mean = levels[:, :horizon].mean(axis=1), levels[:, : 4 * horizon].mean(axis=1)
         peaks = [levels[:, : count * horizon].max(axis=1) for count in (1, 6, 36)]
-        size = np.maximum(level, mean) + 0.05 * peaks[-1]
+        daily, weekly = self._seasonal_rises(at)
+        size = np.max([level, mean, daily, daily + weekly], axis=0) + 0.05 * peaks[-1]
+        lull = (peaks[-1] - level) * (level < _LULL * peaks[-1])
         # How much its moves differ from one to the next: a steady climb is not unrest.
         moves = levels[:, : 8 * horizon] - levels[:, horizon : 9 * horizon]
         turns = np.sort(np.abs(moves[:, : 6 * horizon] - moves[:, horizon : 7 * horizon]))
@@ -135,10 +181,9 @@ class _Past:
         lag = max(horizon // 2, self._smoothing)
         rises = -np.diff(levels[:, : 3 * lag + 1 : lag])
         climb = rises.min(axis=1).clip(0) * self.reach / lag
-        daily, weekly = self._seasonal_rises(at)
         weekly *= np.abs(weekly) > 0.25 * size  # a single day is mostly noise
         values = [size, *(np.array([mean, long_mean, *peaks]) - level), climb, daily, weekly]
-        return _Clues(level, size, unrest, np.array(values).T)
+        return _Clues(level, size, unrest, lull, np.array(values).T)
 
     def _seasonal_rises(self, at: Indexes) -> tuple[Floats, Floats]:
         """The usual rise at this time of day, and by how much last week's differed."""

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from warmfleet.core.demand import UNKNOWN, Demand
+from warmfleet.core.demand import REQUEST_RATE, UNKNOWN, Demand
 from warmfleet.core.readings import Floats
+
+TOP_RATE = len(UNKNOWN)  # after the means of `Demand`: the request rate of the busiest tick
 
 _KEPT_S = 15 * 86_400  # two of every weekday
 _MOST_BUCKETS = 36_000
@@ -14,10 +16,10 @@ _MOST_BUCKETS = 36_000
 
 @dataclass
 class DemandHistory:
-    """A row a bucket, oldest first, in the columns of `Demand`. NaN where nothing was seen."""
+    """A row a bucket, oldest first. NaN where nothing was seen."""
 
     bucket_s: float = 60.0
-    rows: Floats = field(default_factory=lambda: np.empty((0, len(UNKNOWN))))
+    rows: Floats = field(default_factory=lambda: np.empty((0, TOP_RATE + 1)))
     open_bucket: int | None = None  # the one being filled, counted from the clock's zero
     open_ticks: list[Demand] = field(default_factory=list)
 
@@ -31,10 +33,10 @@ class DemandHistory:
             return False
         kept = min(int(_KEPT_S / self.bucket_s), _MOST_BUCKETS)
         if elapsed > 1:  # the controller was down: this tick belongs after the gap
-            closed = [_mean(self.open_ticks[:-1]), *[UNKNOWN] * min(elapsed - 1, kept)]
+            closed = [_row(self.open_ticks[:-1]), *[_row([])] * min(elapsed - 1, kept)]
             self.open_ticks = [demand]
         else:
-            closed, self.open_ticks = [_mean(self.open_ticks)], []
+            closed, self.open_ticks = [_row(self.open_ticks)], []
         self.rows = np.concatenate([self.rows, closed])[-kept:]
         return True
 
@@ -50,7 +52,8 @@ class DemandHistory:
         self.bucket_s = bucket_s
 
 
-def _mean(ticks: list[Demand]) -> list[float]:
+def _row(ticks: list[Demand]) -> list[float]:
     columns = zip(*ticks or [UNKNOWN], strict=True)
-    known = ([value for value in column if not math.isnan(value)] for column in columns)
-    return [sum(values) / len(values) if values else math.nan for values in known]
+    known = [[value for value in column if not math.isnan(value)] for column in columns]
+    means = [sum(values) / len(values) if values else math.nan for values in known]
+    return [*means, max(known[REQUEST_RATE], default=math.nan)]

@@ -14,6 +14,7 @@ from warmfleet.core.samples import Histogram
 # The mix follows whichever is quicker, so that a busy fleet sees a change within a minute.
 _HALF_LIFE_REQUESTS = 2000
 _HALF_LIFE_S = 600
+_SCATTER_KEPT, _FEWEST_TICKS = 0.98, 3
 _ASSUMED_LOG_SPREAD = 0.8  # where only a mean is known; Azure's chat traces have 0.8 to 1.0
 
 _EDGES = np.array(LENGTH_EDGES)
@@ -29,6 +30,8 @@ class Lengths:
 
     tokens: Floats
     shares: Floats
+    least: Floats  # the lengths are guesses inside a bucket, and these are their bounds
+    most: Floats
 
     @cached_property
     def mean(self) -> float:
@@ -67,8 +70,16 @@ class LengthTally:
     at_most: Floats = field(default_factory=lambda: np.zeros(len(_EDGES)))
     count: float = 0.0
     total: float = 0.0
+    # No engine sums squares, but the scatter of each tick's mean length gives the variance.
+    scatter: float = 0.0
+    ticks: float = 0.0
 
     def add(self, recent: Histogram, span_s: float) -> None:
+        if self.count:
+            offset = recent.total / recent.count - self.total / self.count
+            square = offset**2 / (1 / recent.count + 1 / self.count)
+            self.scatter = _SCATTER_KEPT * self.scatter + square
+            self.ticks = _SCATTER_KEPT * self.ticks + 1
         kept = fading(recent.count, span_s)
         self.at_most = kept * self.at_most + _regrid(recent)
         self.count = kept * self.count + recent.count
@@ -90,7 +101,17 @@ class LengthTally:
         means = leaned.mean(axis=2) @ shares
         nearest = np.abs(means - self.mean).argmin()
         tokens = leaned[nearest].ravel() * self.mean / means[nearest]
-        return Lengths(np.maximum(tokens, 1), np.repeat(shares / len(_PLACES), len(_PLACES)))
+        shares = np.repeat(shares / len(_PLACES), len(_PLACES))
+        least, most = (np.repeat(edges[used], len(_PLACES)) for edges in (_LOWER, _UPPER))
+
+        # Lengths that hardly vary, as from one template, fill far less than their bucket.
+        offsets = tokens - self.mean
+        spread = float(np.sqrt(shares @ offsets**2))
+        most_spread = 1.3 * np.sqrt(self.scatter / self.ticks) if self.ticks else np.inf
+        if self.ticks > _FEWEST_TICKS - 1 and most_spread < spread and np.ptp(least) <= self.mean:
+            tokens = self.mean + offsets * most_spread / spread
+            least, most = (tokens + sign * 2 * most_spread for sign in (-1, 1))
+        return Lengths(tokens.clip(1), shares, np.minimum(least, tokens).clip(1), most.clip(tokens))
 
 
 def fading(requests: float, span_s: float) -> float:
@@ -102,7 +123,10 @@ def lengths_of(tokens: ArrayLike) -> Lengths:
     """The distribution that an engine's histogram would show for these requests."""
     ordered = np.sort(tokens)
     at_most = ordered.searchsorted(_EDGES, side="right").astype(float)
-    return LengthTally(at_most, len(ordered), float(ordered.sum())).lengths()
+    scatter = float(ordered.var()) * _FEWEST_TICKS
+    return LengthTally(
+        at_most, len(ordered), float(ordered.sum()), scatter, _FEWEST_TICKS
+    ).lengths()
 
 
 def _regrid(recent: Histogram) -> Floats:

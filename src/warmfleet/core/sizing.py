@@ -7,25 +7,32 @@ import numpy as np
 
 from warmfleet.core.capacity import Capacity
 from warmfleet.core.decision import Basis, Sizing
-from warmfleet.core.demand import CONCURRENCY, Demand
+from warmfleet.core.demand import CONCURRENCY, REQUEST_RATE, Demand
 from warmfleet.core.engine_limits import EngineLimits
 from warmfleet.core.estimator import BEYOND_SEEN
 from warmfleet.core.forecast import Forecast, Forecaster
-from warmfleet.core.history import DemandHistory
+from warmfleet.core.history import TOP_RATE, DemandHistory
+from warmfleet.core.pool import Pool
+from warmfleet.core.readings import Floats
 
 BUCKET_TICKS = 4
 _LEVEL_TICKS = 8
 _BACKLOG_TICKS = 40  # the time allowed for clearing a queue: 10 minutes at the default tick
 _REFIT_BUCKETS = 60
+_CAPACITY_TO_SATURATION = 0.85
 _SLOT_USE = 0.7  # of an engine's slots, when nothing else is known about it
 
 
 class Sizer:
     """Forecasts once a bucket. Between those, only the current level can raise the answer."""
 
-    def __init__(self, history: DemandHistory, tick_s: float) -> None:
-        history.rebucket(BUCKET_TICKS * tick_s)
-        self._history, self._tick_s = history, tick_s
+    def __init__(self, history: DemandHistory, pool: Pool) -> None:
+        history.rebucket(BUCKET_TICKS * pool.tick_s)
+        self._history, self._tick_s = history, pool.tick_s
+        # A burst may fill replicas to saturation, and leave a queue as long as the objective allows.
+        wait_s = min(pool.objective.ttft_s, pool.objective.latency_s)
+        self._burst_weight = _CAPACITY_TO_SATURATION * pool.tick_s / (pool.tick_s + wait_s)
+        self._before_outage: Floats | None = None
         self._recent: deque[Demand] = deque(maxlen=_LEVEL_TICKS)
         self._forecaster: Forecaster | None = None
         self._forecast: Forecast | None = None
@@ -35,10 +42,14 @@ class Sizer:
         self._prices = (0.0,) * 5
 
     def observe(self, now_s: float, demand: Demand, *, is_partial: bool) -> None:
-        """Demand seen on only some replicas may raise the level, but never lowers it."""
-        if is_partial:
-            usual = np.mean(self._recent, axis=0) if self._recent else demand
-            demand = tuple(np.where(np.less(demand, usual), usual, demand).tolist())
+        """Demand seen on only some replicas is taken to be no lower than it was before."""
+        if not is_partial:
+            self._before_outage = None
+        elif self._recent:
+            if self._before_outage is None:
+                self._before_outage = np.mean(self._recent, axis=0)
+            is_lower = np.less(demand, self._before_outage)
+            demand = tuple(np.where(is_lower, self._before_outage, demand).tolist())
         self._recent.append(demand)
         if self._history.add(now_s, demand):
             self._is_stale = True
@@ -76,13 +87,24 @@ class Sizer:
 
     def _fresh_forecast(self, horizon_s: float, tail: float) -> Forecast | None:
         rows = self._history.rows
-        series = rows[:, :3] @ self._prices[:3] if self._capacity else rows[:, CONCURRENCY]
+        series = self._work(rows) if self._capacity else rows[:, CONCURRENCY]
         if not np.isfinite(series[-2:]).any():
             return None
         if not self._forecaster or self._buckets_since_fit >= min(len(rows) / 8, _REFIT_BUCKETS):
             self._forecaster = Forecaster.fit(series, self._history.bucket_s, horizon_s)
             self._buckets_since_fit = 0
         return self._forecaster.forecast(series, tail)
+
+    def _work(self, rows: Floats) -> Floats:
+        """Each bucket's work or, if more, the steady work that needs as much as its burst does."""
+        work: Floats = rows[:, :3] @ self._prices[:3]
+        top_rate = rows[:, TOP_RATE]
+        # Capacity already allows for the bunching of random arrivals.
+        burst_rate = self._burst_weight * (top_rate - 2 * np.sqrt(top_rate / self._tick_s))
+        bursts = work * burst_rate / np.maximum(rows[:, REQUEST_RATE], 1e-9)
+        work = np.maximum(work, np.nan_to_num(bursts))
+        work[1:] = np.maximum(work[1:], np.nan_to_num(bursts[:-1]))  # or smoothing would halve it
+        return work
 
 
 def size_by_work(
@@ -96,8 +118,8 @@ def size_by_work(
 ) -> Sizing:
     backlog = waiting / (_BACKLOG_TICKS * tick_s)
     work_s = capacity.work_s
-    replicas = capacity.replicas_for((forecast.upper + backlog * work_s) / trust)
-    per_replica = trust * capacity.requests_per_s(max(replicas, 1))
+    replicas = capacity.replicas_for(forecast.upper + backlog * work_s, trust)
+    per_replica = capacity.requests_per_s(max(replicas, 1), trust)
     rates = forecast.level / work_s, forecast.expected_peak / work_s, forecast.upper / work_s
     return Sizing(Basis.WORK, *rates, backlog, per_replica, replicas, is_lower_bound)
 

@@ -48,7 +48,11 @@ def _notes(trace: Trace, setup: Setup, outcome: Outcome) -> list[str]:
         notes.append("The trace has no dates, so the schedules were left out.")
     if not outcome.requests:
         notes.append("No request was scored.")
+    is_missed = outcome.attainment < setup.pool.objective.attainment
+    if is_missed and setup.fixed_replicas == setup.pool.max_replicas:
+        notes.append("Even the most replicas allowed do not attain the objective.")
     for alert, ticks in outcome.alert_ticks.items():
         lasted = duration(ticks * setup.pool.tick_s)
-        notes.append(as_sentence(f"for {lasted}, {explain_alert(alert, outcome.alerts[alert])}"))
+        worst = explain_alert(alert, outcome.alerts[alert])
+        notes.append(as_sentence(f"alert for {lasted}; at worst, {worst}"))
     return notes

@@ -46,7 +46,7 @@ class Outcome:
     timeline: list[tuple[float, int, int, int]] = field(default_factory=list)
     changes: list[Decision] = field(default_factory=list)  # those that moved the desired count
     alert_ticks: Counter[Alert] = field(default_factory=Counter)
-    alerts: dict[Alert, Decision] = field(default_factory=dict)  # the last to raise each
+    alerts: dict[Alert, Decision] = field(default_factory=dict)  # the neediest to raise each
 
     @property
     def attainment(self) -> float:
@@ -79,7 +79,8 @@ def replay(
             if fleet.now_s >= setup.skip_s:
                 for alert in decision.alerts:
                     outcome.alert_ticks[alert] += 1
-                    outcome.alerts[alert] = decision
+                    worst = outcome.alerts.get(alert, decision)
+                    outcome.alerts[alert] = max(worst, decision, key=lambda each: each.wanted)
             desired = decision.desired
             fleet.resize(desired)
         outcome.timeline.append((fleet.now_s, fleet.ready, fleet.starting, fleet.draining))
