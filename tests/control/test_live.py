@@ -3,8 +3,11 @@
 import asyncio
 import json
 import os
+import re
 import signal
+import socket
 import threading
+import time
 from contextlib import contextmanager
 
 import openai
@@ -52,8 +55,8 @@ def replica_ids(pool):
     return {replica["id"] for replica in pool["replicas"]}
 
 
-def stream(live, tokens):
-    client = openai.OpenAI(base_url=f"{live.gateway}/v1", api_key="unused", max_retries=0)
+def stream(url, tokens):
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
     messages, whole = [{"role": "user", "content": "hi"}], {"ignore_eos": True}
     chunks = client.chat.completions.create(
         model="chat", messages=messages, max_completion_tokens=tokens, stream=True, extra_body=whole
@@ -178,23 +181,58 @@ def test_scale_in_and_shutdown_both_wait_for_open_streams(live):
     live.start()
     warmfleet("pin", "chat", 2, "-c", live.config)
     live.wait_until(lambda models: is_settled(models["chat"], 2))
-    streams = [stream(live, 500) for _ in range(2)]
+    streams = [stream(live.gateway, 500) for _ in range(2)]
     warmfleet("pin", "chat", 1, "-c", live.config)
     live.wait_until(lambda models: models["chat"]["draining"] == 1)
     assert [len(list(each)) for each in streams] == [500, 500]
 
-    last = stream(live, 150)
+    last = stream(live.gateway, 150)
     live.process.send_signal(signal.SIGINT)
     assert len(list(last)) == 150
     assert live.process.wait(60) == 0
     assert not live.replica_processes()
 
 
+def test_requests_that_go_round_the_gateway_outlast_a_missed_scrape_and_a_shutdown(live):
+    live.configure({"chat": emulated("chat")})
+    live.start()
+    warmfleet("pin", "chat", 2, "-c", live.config)
+    live.wait_until(lambda models: is_settled(models["chat"], 2))
+    streams = [stream(replica["url"], 1000) for replica in live.pool("chat")["replicas"]]
+    warmfleet("pin", "chat", 1, "-c", live.config)
+    live.wait_until(lambda models: models["chat"]["draining"] == 1)
+    engines = live.engine_pids()
+    for number in (signal.SIGSTOP, signal.SIGCONT):
+        for pid in engines:
+            os.kill(pid, number)
+        time.sleep(2.5 if number is signal.SIGSTOP else 0)
+
+    live.process.terminate()
+    live.wait_until(lambda models: "stops once requests have finished" in models["chat"]["reason"])
+    assert [len(list(each)) for each in streams] == [1000, 1000]
+    assert live.process.wait(60) == 0
+
+
+def test_malformed_requests_to_the_controller_log_neither_a_token_nor_a_traceback(live):
+    live.configure({"chat": emulated("chat")}, gateway=False)
+    live.start()
+    token = (live.folder / ".warmfleet/admin-token").read_text()
+    head = f"POST /pin HTTP/1.1\r\nHost: x\r\nContent-Length: 4\r\nAuthorization: Bearer {token}"
+    for rest in ("\x01\r\n\r\n", "\r\nContent-Encoding: gzip\r\n\r\nnope"):
+        with socket.create_connection(("127.0.0.1", live.port)) as connection:
+            connection.sendall((head + rest).encode())
+            assert b" 400 " in connection.recv(4096)
+    assert live.stop() == 0
+    assert not re.search(f"Traceback|{token}", live.log.read_text())
+
+
 def test_a_crash_loop_is_reported_with_its_cause(live):
     crashing = {"local": {"command": "warmfleet emulate --profile missing.yaml --port {port}"}}
     live.configure({"chat": emulated("chat", fleet=crashing)}, gateway=False)
     live.start()
-    [problem] = live.wait_until(lambda models: models["chat"]["problems"])["chat"]["problems"]
+    live.wait_until(lambda _: "Crash loop" in live.log.read_text())
+    [problem] = live.models()["chat"]["problems"]
+    assert 'warmfleet_problems{model="chat",pool="default"} 1.0' in get(f"{live.url}/metrics")
     assert "exited with code 2" in problem
     assert "missing.yaml" in problem
 

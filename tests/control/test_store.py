@@ -43,7 +43,7 @@ def test_memory_has_a_bounded_size(world):
     world.now_s += 10**9
     world.run(600, 7)
     encoded = encode_memory(world.autoscaler.memory)
-    assert len(encoded) < 1_000_000
+    assert len(encoded) < 15 * 1440 * 6 * 8 + 2000
     assert len(decode_memory(encoded).history.rows) == 15 * 1440
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.core.world import POOL, PROFILE, UNREADY, World, counts, each_sample
+from tests.core.world import POOL, PROFILE, READY, UNREADY, World, counts, each_sample
 from warmfleet.core.decision import Alert, Basis, Reason
 from warmfleet.core.explain import explain, explain_alert
 from warmfleet.core.objective import Objective
@@ -77,7 +77,7 @@ def test_s5_a_fleet_with_nothing_ready_still_grows():
     world.run(20 * MINUTE, 7)
     world.set_all(UNREADY)
     decisions = world.run(3 * MINUTE, 11)
-    assert min(counts(decisions)) == 4
+    assert min(counts(decisions)) >= 4
     sizing = decisions[-1].sizing
     assert math.ceil(sizing.demand / sizing.per_replica) == 6  # before any margin
     assert 6 <= decisions[-1].desired <= 7
@@ -225,3 +225,32 @@ def test_s4_what_an_engine_rejected_counts_as_demand():
     world.sheds, world.obeys = True, False
     world.tamper = lambda samples: each_sample(rejected=world.missed / 2)(samples)
     assert world.run(2 * MINUTE, 11)[-1].desired == 6
+
+
+def test_invalid_requests_are_not_demand():
+    world = World(4, gateway=True)
+    for _ in range(80):
+        world.offered += 900
+        world.invalid += 900
+        decision = world.tick(7)
+    assert (decision.desired, decision.sizing.demand) == (4, pytest.approx(7))
+
+
+def test_an_unready_replica_gets_a_stand_in_that_goes_when_it_recovers():
+    world = World(1)
+    world.run(20 * MINUTE, 1)
+    world.set_all(UNREADY)
+    decisions = world.run(3 * MINUTE, 1)
+    assert {(each.desired, each.reason) for each in decisions} == {(2, Reason.STAND_IN)}
+    world.replicas["pod-1"] = replace(world.replicas["pod-1"], state=READY)
+    assert world.run(MINUTE, 1)[-1].desired == 1
+
+
+@pytest.mark.parametrize("gateway", [False, True])
+def test_advice_for_a_fleet_with_a_dead_replica_falls_again_after_a_burst(gateway):
+    world = World(2, gateway=gateway)
+    world.obeys = False
+    world.replicas["pod-2"] = replace(world.replicas["pod-2"], state=UNREADY)
+    assert max(counts(world.run(2 * MINUTE, 12))) >= 6
+    decision = world.run(HOUR, 0)[-1]
+    assert (decision.desired, decision.sizing.demand) == (2, 0)

@@ -82,6 +82,6 @@ def test_history_marks_downtime_as_unknown_and_is_bounded():
 
 @pytest.mark.parametrize(("bucket_s", "expected"), [(120, [2, 4]), (30, [1, 1, 2, 2, 3, 3, 4, 4])])
 def test_history_survives_a_change_of_tick(bucket_s, expected):
-    history = DemandHistory(rows=np.arange(1.0, 5)[:, None] * np.ones(5))
+    history = DemandHistory(rows=np.arange(1.0, 5)[:, None] * np.ones(6))
     history.rebucket(bucket_s)
     assert history.rows[:, 0].tolist() == expected

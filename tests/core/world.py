@@ -82,7 +82,7 @@ class World:
         self.has_gateway, self.sheds, self.obeys, self.pin = gateway, False, True, None
         self.tamper = lambda samples: samples
         self.replicas, self.engines, self.ordered = {}, {}, 0
-        self.offered = self.met = self.missed = 0.0
+        self.offered = self.met = self.missed = self.invalid = 0.0
         for _ in range(ready):
             self._order(READY)
 
@@ -136,6 +136,7 @@ class World:
             offered=self.offered,
             met=self.met,
             missed=self.missed,
+            invalid=self.invalid,
             prompt_lengths=histogram(LENGTH_EDGES, {PROMPT_TOKENS: self.met}),
             output_lengths=histogram(LENGTH_EDGES, {OUTPUT_TOKENS: self.met}),
         )

@@ -141,7 +141,7 @@ def test_scores_bills_and_timelines_agree_on_random_traffic(seed):
     assert fleet.score == (500, is_met.sum())
     assert fleet.replica_hours(0) == pytest.approx(replica_hours, rel=1e-9)
     counted = fleet.gateway_sample()
-    assert counted.met + counted.missed == 500
+    assert counted.met + counted.missed + counted.invalid == 500
     assert (counted.output_lengths.count, counted.output_lengths.total) == (
         len(ended),
         tokens.sum(),

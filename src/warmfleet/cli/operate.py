@@ -27,6 +27,7 @@ def status(config: Config = DEFAULT_CONFIG, url: Url = None, as_json: AsJson = F
         return print_json(result)
     for name, model in result["models"].items():
         states = [f"{model[key]} {key}" for key in ("desired", "ready", "starting", "draining")]
+        states += [f"{model['unready']} unready"] if model["unready"] else []
         print(f"{name}: {', '.join(states)}")
         _print_item("why", model["reason"])
         for problem in model["problems"]:
@@ -72,7 +73,7 @@ def _print_pool(pool: dict[str, Any]) -> None:
     facts = f"a start takes {duration(learned['start_s'])} ({source})"
     if rate := learned["requests_per_s"]:
         error = learned["work_error"]
-        source = "from the profile" if error is None else f"its work is known to ±{error:.0%}"
+        source = "from the profile" if error is None else f"work fitted to ±{min(error, 1):.0%}"
         facts += f"; a lone replica carries {number(rate)} requests/s ({source})"
     _print_item("learned", facts)
     for entry in pool["decisions"][-_SHOWN_DECISIONS:]:

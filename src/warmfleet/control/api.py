@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from warmfleet.control.controller import Controller
 from warmfleet.errors import InputError
+from warmfleet.gateway.http_log import BAD_HTTP
 
 _MOST_BODY_BYTES = 4096
 
@@ -79,6 +80,8 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return await handler(request)
     except (InputError, msgspec.DecodeError, UnicodeDecodeError) as error:
         return _json({"error": str(error)}, 400)
+    except (*BAD_HTTP, ConnectionError):
+        return _json({"error": "The body does not match its length or encoding."}, 400)
     except sqlite3.Error as error:
         return _json({"error": f"Nothing was changed, since it could not be saved: {error}."}, 503)
     except web.HTTPClientError as error:

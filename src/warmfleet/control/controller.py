@@ -50,9 +50,11 @@ class Controller:
                 f"Cannot pin {model} at {replicas}: its bounds are {fewest} to {most}. Pin inside "
                 "them, or change `replicas` in fleet.yaml."
             )
+        if loop.is_stopping:
+            raise InputError("warmfleet is stopping. Pin again once it has been restarted.")
         if not 0 < for_s <= _LONGEST_PIN_DAYS * 86_400:
             raise InputError(
-                f"A pin lasts more than 0s and at most {_LONGEST_PIN_DAYS}d, not {for_s:.0f}s. For "
+                f"A pin lasts more than 0s and at most {_LONGEST_PIN_DAYS}d, not {for_s:g}s. For "
                 "a lasting count, change `replicas` in fleet.yaml."
             )
         pin = Pin(replicas, time.time() + for_s)

@@ -38,6 +38,10 @@ _GAUGES: list[tuple[str, str, str, _Values]] = [
         "alert", "alert", "1 while a person should look.",
         lambda pool: {alert: alert in pool["alerts"] for alert in Alert},
     ),
+    (
+        "problems", "", "Alerts, crash loops, failed scrapes and the like, listed in /status.",
+        lambda pool: {"": len(pool["problems"])},
+    ),
     ("requests_per_second", "kind", "Offered demand, and its forecast.", _rates),
     (
         "capacity_requests_per_second", "", "What a lone replica carries inside the objective.",

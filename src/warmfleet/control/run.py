@@ -19,6 +19,7 @@ from warmfleet.control.store import Store
 from warmfleet.errors import InputError
 from warmfleet.fleets.build import build_fleet
 from warmfleet.fleets.launcher import stop_strays
+from warmfleet.gateway.http_log import http_log
 from warmfleet.gateway.server import Gateway
 
 DRAIN_S = 600.0
@@ -54,14 +55,16 @@ async def running(
         await asyncio.gather(*(loop.start() for loop in loops))
         controller = Controller(models, store, gateway)
         runner = web.AppRunner(
-            make_app(controller, issue_admin_token(settings.state_dir)), access_log=None
+            make_app(controller, issue_admin_token(settings.state_dir)),
+            access_log=None,
+            logger=http_log,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         if gateway and settings.gateway:
             address = settings.gateway.listen
             await _listen(gateway.start(address.host, address.port), "gateway.listen", address)
-            stack.push_async_callback(_drain, gateway, hurry or asyncio.Event())
+            stack.push_async_callback(gateway.close, 0)
             _log.info("Gateway at http://%s/v1", address)
         # Last, so that a healthy controller means that its gateway listens too.
         site = web.TCPSite(runner, settings.listen.host, settings.listen.port)
@@ -74,6 +77,7 @@ async def running(
             _log.info("Stopped replicas of models that are gone: %s", ", ".join(strays))
         tasks = [asyncio.create_task(loop.run()) for loop in loops]
         stack.push_async_callback(_stop_loops, tasks, loops)
+        stack.push_async_callback(_drain, loops, gateway, keep_replicas, hurry or asyncio.Event())
         yield controller
 
 
@@ -113,9 +117,21 @@ async def _stop_loops(tasks: list[asyncio.Task[None]], loops: list[PoolLoop]) ->
     await asyncio.gather(*(loop.save() for loop in loops))
 
 
-async def _drain(gateway: Gateway, hurry: asyncio.Event) -> None:
-    tasks = [asyncio.create_task(gateway.close(DRAIN_S)), asyncio.create_task(hurry.wait())]
-    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+async def _drain(
+    loops: list[PoolLoop], gateway: Gateway | None, keep_replicas: bool, hurry: asyncio.Event
+) -> None:
+    async def finish_requests() -> None:
+        if gateway:
+            await gateway.close(DRAIN_S)
+        if not keep_replicas:  # clients may go round the gateway
+            await asyncio.gather(
+                *(loop.wait_until_idle() for loop in loops if loop.fleet.can_resize)
+            )
+
+    for loop in loops:
+        loop.is_stopping = True
+    tasks = [asyncio.create_task(finish_requests()), asyncio.create_task(hurry.wait())]
+    await asyncio.wait(tasks, timeout=DRAIN_S, return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
         task.cancel()  # a cancelled drain ends the remaining requests with an error
     await asyncio.wait(tasks)

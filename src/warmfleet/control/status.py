@@ -21,7 +21,7 @@ def model_status(loops: list[PoolLoop], pin: Pin | None, now_s: float) -> Json:
     return {
         **counts,
         "reason": " ".join(pool["reason"] for pool in pools.values()),
-        "problems": [problem for loop in loops for problem in loop.problems],
+        "problems": [problem for pool in pools.values() for problem in pool["problems"]],
         "pin": asdict(pin) if pin and now_s < pin.until_s else None,
         "pools": pools,
     }
@@ -32,6 +32,8 @@ def _pool_status(loop: PoolLoop) -> Json:
     assert decision, "a pool decides once before anything is served"
     states, in_flight = Counter(replica.state for replica in replicas), loop.in_flight()
     advice = "" if loop.fleet.can_resize else " This is advice: the fleet is only observed."
+    if loop.is_stopping:
+        advice = " This is not applied: warmfleet stops once requests have finished."
     return {
         "desired": decision.desired,
         "wanted": decision.wanted,
@@ -39,6 +41,7 @@ def _pool_status(loop: PoolLoop) -> Json:
         "reason": explain(decision) + advice,
         "reason_code": decision.reason,
         "alerts": decision.alerts,
+        "problems": loop.problems,
         "decided_at_s": decision.at_s,
         "sizing": asdict(decision.sizing) if decision.sizing else None,
         "observed": _observed(loop.autoscaler, decision),

@@ -130,7 +130,7 @@ class GatewayActivity:
     """What a gateway counted for one model during the last tick."""
 
     span_s: float
-    offered: float
+    offered: float  # leaving out the invalid
     met: float
     presumed_met: float
     missed: float
@@ -146,7 +146,7 @@ def gateway_activity_between(
         return None
     return GatewayActivity(
         span_s=later.at_s - earlier.at_s,
-        offered=later.offered - earlier.offered,
+        offered=max(later.offered - earlier.offered - (later.invalid - earlier.invalid), 0),
         met=later.met - earlier.met,
         presumed_met=later.presumed_met - earlier.presumed_met,
         missed=later.missed - earlier.missed,

@@ -8,8 +8,10 @@ Misses steer too late to set the margin, so the forecast's errors do that, and m
   capacity that is counted on, until they stop. A long spell without any raises it again.
 """
 
+import math
 from dataclasses import dataclass, field
 
+from warmfleet.core.capacity import Capacity
 from warmfleet.core.misses import Misses
 
 _MEMORY_S = 86_400
@@ -30,6 +32,15 @@ class LoadShares:
     calculated: float
     trusted: float
     can_rise: bool  # more trust would give more capacity
+
+
+def load_shares(work: float, ready: int, capacity: Capacity | None, trust: float) -> LoadShares:
+    if not capacity:
+        return LoadShares(math.nan, math.nan, can_rise=False)
+    ready = max(ready, 1)
+    load, trusted_load = work / ready, capacity.load(ready, trust)
+    can_rise = capacity.load(ready, 1.01 * trust) > trusted_load
+    return LoadShares(load / capacity.load(ready), load / trusted_load, can_rise)
 
 
 @dataclass

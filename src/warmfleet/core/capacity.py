@@ -127,8 +127,10 @@ class Capacity:
             log_chances = log_odds.cumsum() - log_odds
             chances = np.exp(log_chances - log_chances.max())
             beyond = chances[-1] * load / (self.saturation_load - load)  # all of these miss
-            crowded = (chances @ misses + beyond) / (chances.sum() + beyond)
-            miss_share = crowded + self._prompt_queue_misses(load, pooled)
+            total = chances.sum() + beyond
+            none_idle = (chances[pooled:].sum() + beyond) / total
+            miss_share = (chances @ misses + beyond) / total
+            miss_share += self._prompt_queue_misses(load, pooled, none_idle)
             return math.log(miss_share / self._model_miss_share + 1e-9)
 
         least = (_LEAST_LOAD_IN_DOUBT if self._is_in_doubt else _LEAST_LOAD) * self.saturation_load
@@ -182,7 +184,7 @@ class Capacity:
         misses = np.where(ttft_s > goal.ttft_s, 1, is_slowed * (spare_s < fullest_s))
         return crowds, misses @ outputs.shares @ prompts.shares
 
-    def _prompt_queue_misses(self, load: float, pooled: int) -> float:
+    def _prompt_queue_misses(self, load: float, pooled: int, none_idle: float) -> float:
         profile, prompts = self.profile, self.mix.prompts
         rate = load / self.work_s
         running = min(rate * self.mix.outputs.mean * profile.base_s / (1 - load), self._slots)
@@ -196,5 +198,7 @@ class Capacity:
         limit_s = min(self.objective.ttft_s, self.objective.latency_s)
         spare_s = limit_s - self._prompts * token_s - step_s - residual_s / 2 * busy
         in_time_alone = self._prompts * profile.per_prompt_token_s < limit_s
-        waits = busy * np.exp(-np.maximum(spare_s, 0) / mean_wait_s)
+        # While any replica is idle the request goes there, and finds no prompt ahead of it.
+        in_use = 1 - (1 - load) ** (1 + self.mix.outputs.mean * profile.base_s / self.work_s)
+        waits = busy * min(none_idle / in_use, 1) * np.exp(-np.maximum(spare_s, 0) / mean_wait_s)
         return float(prompts.shares @ (waits * in_time_alone))

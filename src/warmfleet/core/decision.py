@@ -31,6 +31,7 @@ class Reason(StrEnum):
     UNTRIED = "untried"
     ADOPTED = "adopted"
     BLIND = "blind"
+    STAND_IN = "stand_in"
     SCHEDULE = "schedule"
     MINIMUM = "minimum"
     MAXIMUM = "maximum"

@@ -1,6 +1,7 @@
 """Offered demand: what clients asked for, which is more than was served when it matters most."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from warmfleet.core.activity import Activity, GatewayActivity
@@ -26,6 +27,11 @@ Demand = tuple[float, float, float, float, float]
 UNKNOWN: Demand = (math.nan,) * 5
 
 _DEEP_QUEUE_S = 20.0
+
+
+def known_mean(values: Iterable[float]) -> float:
+    known = [value for value in values if not math.isnan(value)]
+    return sum(known) / len(known) if known else math.nan
 
 
 @dataclass
@@ -103,19 +109,26 @@ def offered_demand(
     return prompt_rate, output_rate, output_rate * context_tokens, rate, concurrency
 
 
+def finished_requests(engines: Activity, lengths: RecentLengths) -> float:
+    """Told from tokens where the engine counts no requests; NaN if even that cannot be done."""
+    if math.isnan(engines.total[FINISHED]) and lengths.is_known:
+        return engines.total[OUTPUT_TOKENS] / lengths.outputs.mean
+    return engines.total[FINISHED]
+
+
 def _arrivals_per_s(engines: Activity, lengths: RecentLengths) -> float:
     """What finished or was turned away, plus the growth of what is in flight."""
-    finished = engines.total[FINISHED]
-    if math.isnan(finished) and lengths.is_known:
-        finished = engines.total[OUTPUT_TOKENS] / lengths.outputs.mean
+    finished = finished_requests(engines, lengths)
     arrivals = finished + engines.total[RUNNING] + engines.total[WAITING]
     if engines.total[REJECTED] > 0:
         arrivals += engines.total[REJECTED]
     rate = 0.0 if arrivals < 0 else arrivals / engines.span_s
     # No engine counts clients that gave up. But the queue holds all who arrived during the wait of
-    # those now being served, which gives the rate (Little's law).
+    # those now being served, which gives the rate (Little's law). That holds only while every
+    # replica has such a queue: one without takes all new arrivals, and counts them.
     if engines.waiting > engines.running / 4 and (ttft := engines.histogram(TTFT)):
+        is_everywhere = (engines.before[:, WAITING] > engines.before[:, RUNNING] / 4).all()
         wait_s = ttft.total / ttft.count
-        if wait_s > _DEEP_QUEUE_S:
+        if is_everywhere and wait_s > _DEEP_QUEUE_S:
             return max(rate, (engines.waiting - engines.total[WAITING] / 2) / wait_s)
     return rate

@@ -20,7 +20,7 @@ from warmfleet.core.readings import (
 
 # Until something is seen: vLLM's defaults on its smallest GPUs, and a cache that never fills.
 _USUAL_LIMITS = 256, 2048, 10**9
-_MANY_STEPS = 20
+_MANY_STEPS, _LONG_QUEUE = 20, 5
 _FULL_KV = 0.9
 _ENOUGH_EVIDENCE = 8
 
@@ -36,6 +36,7 @@ class EngineLimits:
     evidence: int = 0  # that requests queue at the plateau
     max_sequences: int | None = None
     step_tokens: float = 0.0  # the most that a mean step has carried
+    has_filled_steps: bool = False  # so that step_tokens is the token budget itself
     kv_tokens: int | None = None
 
     @property
@@ -53,6 +54,12 @@ class EngineLimits:
         if not (engines.waiting > 0 and highest > 0):
             return
         is_queueing = (engines.after[:, WAITING] > 0) & ~(engines.after[:, KV_USE] > _FULL_KV)
+        # A long queue with slots and memory to spare can only be waiting for the token budget.
+        both = np.array([engines.before, engines.after])
+        is_starved = (both[..., WAITING] >= _LONG_QUEUE) & (both[..., RUNNING] < 0.9 * self.plateau)
+        is_starved &= both[..., KV_USE] < _FULL_KV / 2
+        self.has_filled_steps |= self._observe_steps(engines.change[is_starved.all(axis=0)])
+
         is_queueing &= running == highest
         if not is_queueing.any():
             return
@@ -70,18 +77,26 @@ class EngineLimits:
         kv_tokens = np.fmin.reduce(engines.after[:, KV_TOKENS])
         if kv_tokens >= 1:
             self.kv_tokens = int(kv_tokens)
-        # Only a floor on the token budget: vLLM books a whole prompt to a single step.
-        busy = window[window[:, STEPS] >= _MANY_STEPS]
-        tokens = busy[:, PROMPT_TOKENS] - busy[:, CACHED_TOKENS] + busy[:, OUTPUT_TOKENS]
-        self.step_tokens = float(np.fmax.reduce(tokens / busy[:, STEPS], initial=self.step_tokens))
+        self._observe_steps(window)
+
+    def _observe_steps(self, change: Floats) -> bool:
+        """False if there were too few: vLLM books a whole prompt to one, so only a mean tells."""
+        busy = change[change[:, STEPS] >= _MANY_STEPS]
+        if len(busy):
+            tokens = busy[:, PROMPT_TOKENS] - busy[:, CACHED_TOKENS] + busy[:, OUTPUT_TOKENS]
+            self.step_tokens = float(
+                np.fmax.reduce(tokens / busy[:, STEPS], initial=self.step_tokens)
+            )
+        return len(busy) > 0 and self.step_tokens >= 1
 
     def as_profile_limits(self, prior: Profile | None) -> tuple[int, int, int]:
         """Sequences, tokens a step and KV tokens: what was seen, else the prior, else the usual."""
         assumed = _USUAL_LIMITS
         if prior:
             assumed = prior.max_sequences, prior.max_batch_tokens, prior.kv_tokens
+        step_tokens = round(self.step_tokens)
         return (
             self.max_sequences or max(assumed[0], self.plateau),
-            assumed[1] if prior else max(assumed[1], round(self.step_tokens)),
+            step_tokens if self.has_filled_steps else max(assumed[1], step_tokens),
             self.kv_tokens or assumed[2],
         )

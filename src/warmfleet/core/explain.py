@@ -1,5 +1,7 @@
 """A decision in words."""
 
+import math
+
 from warmfleet.core.decision import Alert, Basis, Breach, Decision, Limit, Reason, Sizing
 from warmfleet.core.wording import as_sentence, duration, number
 
@@ -51,7 +53,7 @@ def explain_alert(alert: Alert, decision: Decision) -> str:
 
 
 def _limit(limit: Limit, decision: Decision) -> str:
-    count, left = limit.replicas, duration(abs(limit.seconds))
+    count, left = limit.replicas, duration(math.ceil(limit.seconds))
     match limit.reason:
         case Reason.PIN:
             return f"pinned for another {left}"
@@ -66,6 +68,8 @@ def _limit(limit: Limit, decision: Decision) -> str:
             return f"{count} were found running, and are watched for another {left}"
         case Reason.UNTRIED:
             return "fewer would each run more requests at once than any has been seen to"
+        case Reason.STAND_IN:
+            return f"replicas.min is kept without the {decision.census.unready} that are unready"
         case Reason.BLIND:
             return f"nothing is scaled in while {_blindness(decision)}"
         case _:
@@ -94,7 +98,7 @@ def _breach(breach: Breach, decision: Decision) -> str:
 
 def _sizing(sizing: Sizing | None, start_s: float) -> str:
     if sizing is None:
-        return "no demand has been measured"
+        return "demand is not known"
     unit = "requests/s" if sizing.basis is Basis.WORK else "requests in flight"
     at_least = "at least " if sizing.is_lower_bound else ""
     text = (

@@ -23,8 +23,9 @@ _DAY_S = 86_400
 _BACKTEST_DAYS = 8
 _MOST_BACKTESTS = 1500
 # For: a constant, two averages, three peaks, a steady climb, the daily shape and the weekly one.
-_PRIOR_WEIGHTS = np.array([0, 0, 0, 0, 0, 0, 1, 0.5, 0.8])
+_PRIOR_WEIGHTS = np.array([0, 0, 0, 0, 0, 0, 1, 0.8, 0.8])
 _WEIGHT_SPREAD = 0.25  # how far a weight is expected to lie from its prior
+_LEAST_NOISE = 0.08  # assumed even of flat traffic, or a single blip would set the weights
 _LULL = 0.4  # of the recent peak
 _LULL_COST = 8  # demand that comes back to a shrunken fleet fails outright, not by a little
 _FIRST_MARGIN = 0.08  # until there are errors to go by
@@ -49,7 +50,7 @@ class Forecaster:
     weights: Floats
     clue_bounds: Floats  # the lowest and the highest of each, as multiples of `_Clues.size`
     errors: "_Errors"  # as multiples of `_Clues.unrest`
-    lull_errors: "_Errors"  # as shares of `_Clues.lull`
+    lull_errors: "_Errors"  # unforeseen rises, as shares of `_Clues.lull`
     horizons_tested: float
 
     @classmethod
@@ -73,10 +74,11 @@ class Forecaster:
         # A weight is trusted only for values that it was fitted on, unless it rests on its prior.
         bounds = np.array([inputs.min(axis=0, initial=0), inputs.max(axis=0, initial=0)])
         bounds[:, _PRIOR_WEIGHTS > 0] = [[-np.inf], [np.inf]]
-        errors = rises - clues.values @ weights
+        errors = coming - clues.expected_peak(weights, bounds)
         is_lull = clues.lull > 0
         usual = errors[~is_lull] / clues.unrest[~is_lull]
-        returns = (errors[is_lull] / clues.lull[is_lull]).clip(max=1)
+        unforeseen = rises * (errors > 0.2 * coming)
+        returns = (unforeseen[is_lull] / clues.lull[is_lull]).clip(max=1)
         shares = coming / (coming.sum() or 1)
         horizons = len(at) * stride / horizon
         return cls(
@@ -93,15 +95,14 @@ class Forecaster:
         """The peak that is exceeded with probability `tail`."""
         clues = _Past(series, self.horizon, self.day).clues(np.array([len(series) - 1]))
         level = float(clues.level[0])
-        values = clues.values[0].clip(*(self.clue_bounds * (clues.size[0] or 1)))
-        peak = max(level + float(values @ self.weights), 0.0)
+        peak = float(clues.expected_peak(self.weights, self.clue_bounds)[0])
         trust = min(self.horizons_tested / (12 * _FREAK_HORIZONS), 1.0)
         margin = max(
             (1 - trust) * _FIRST_MARGIN * peak,
             self.errors.exceeded_by(tail) * float(clues.unrest[0]),
-            self.lull_errors.exceeded_by(tail / _LULL_COST) * float(clues.lull[0]),
         )
-        return Forecast(level, peak, peak + margin)
+        comeback = self.lull_errors.exceeded_by(tail / _LULL_COST) * float(clues.lull[0])
+        return Forecast(level, peak, max(peak + margin, level + comeback if comeback > 0 else 0))
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def _fit_weights(inputs: Floats, outputs: Floats, repeats: float) -> Floats:
         errors = np.abs(outputs - inputs @ weights)
         usual = 2 * np.median(errors) + 0.01
         counted = inputs.T * usual / np.maximum(errors, usual)
-        pull = repeats * (usual / _WEIGHT_SPREAD) ** 2
+        pull = repeats * (max(usual, _LEAST_NOISE) / _WEIGHT_SPREAD) ** 2
         normal = counted @ inputs + pull * np.eye(len(weights))
         weights = np.linalg.solve(normal, counted @ outputs + pull * _PRIOR_WEIGHTS)
     return weights
@@ -145,6 +146,12 @@ class _Clues:
     unrest: Floats  # how far demand was apt to move
     lull: Floats  # how far it was below its recent peak, if it was far below; else zero
     values: Floats
+
+    def expected_peak(self, weights: Floats, bounds: Floats) -> Floats:
+        size = np.maximum(self.size, 1e-300)[:, None]
+        values = self.values.clip(bounds[0] * size, bounds[1] * size)
+        peaks: Floats = np.maximum(self.level + values @ weights, 0)
+        return peaks
 
     def where(self, is_kept: NDArray[np.bool_]) -> "_Clues":
         return _Clues(*(column[is_kept] for column in vars(self).values()))

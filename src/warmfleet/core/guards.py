@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from warmfleet.core.activity import Activity
-from warmfleet.core.decision import Breach, Reason
+from warmfleet.core.decision import Breach, Census, Reason
 from warmfleet.core.misses import over_limit
 from warmfleet.core.objective import Objective
 from warmfleet.core.readings import QUEUE_S, QUEUE_WAITS, TTFT
@@ -31,23 +31,18 @@ class Symptoms:
 
 
 def symptoms(
-    objective: Objective,
-    engines: Activity,
-    *,
-    served_per_s: float,
-    is_attainable: bool,
-    is_loaded: bool,
+    objective: Objective, engines: Activity, finished: float, *, is_hopeless: bool, is_loaded: bool
 ) -> Symptoms:
     """`is_loaded` is whether load is high enough to be the cause of slow first tokens."""
-    wait_s = _queue_wait_s(engines, served_per_s)
+    wait_s = _queue_wait_s(engines, finished)
     first_token_s = min(objective.ttft_s, objective.latency_s)
-    most_wait_s = max(first_token_s / 2, _LEAST_WAIT_S if is_attainable else _HOPELESS_WAIT_S)
+    most_wait_s = max(first_token_s / 2, _HOPELESS_WAIT_S if is_hopeless else _LEAST_WAIT_S)
     breach = None
     if wait_s > most_wait_s:
         breach = Breach(Reason.QUEUE_WAIT, wait_s, most_wait_s)
     elif engines.kv_use > _FULL_KV:
         breach = Breach(Reason.KV_USE, engines.kv_use, _FULL_KV)
-    elif is_attainable and is_loaded and (ttft := engines.histogram(TTFT)):
+    elif is_loaded and not is_hopeless and (ttft := engines.histogram(TTFT)):
         late_share = over_limit(ttft, first_token_s).certain / ttft.count
         most_late = min(_LATE_BUDGETS * objective.budget, 0.5)
         if late_share > most_late:
@@ -55,7 +50,7 @@ def symptoms(
     return Symptoms(wait_s, engines.waiting, breach)
 
 
-def _queue_wait_s(engines: Activity, served_per_s: float) -> float:
+def _queue_wait_s(engines: Activity, finished: float) -> float:
     """From sums, never from buckets: vLLM's first one ends at 0.3 s."""
     if not engines.waiting > 0:
         return 0.0
@@ -63,9 +58,7 @@ def _queue_wait_s(engines: Activity, served_per_s: float) -> float:
     if waits > 0:
         # Waits are recorded when requests end, so a queue that has just formed is not yet in them.
         return max(engines.total[QUEUE_S], engines.waiting * engines.span_s) / waits
-    if served_per_s > 0:
-        return engines.waiting / served_per_s
-    return math.nan
+    return engines.waiting * engines.span_s / finished if finished > 0 else math.nan
 
 
 class Guards:
@@ -73,8 +66,9 @@ class Guards:
         self._breached_ticks = self._settled_ticks = self._ready = 0
         self._waiting: deque[float] = deque(maxlen=_SETTLING_TICKS)
 
-    def floor(self, seen: Symptoms | None, ready: int, arriving: int) -> int:
+    def floor(self, seen: Symptoms | None, census: Census) -> int:
         """The replicas that the symptoms call for now; 0 if none."""
+        ready, arriving = census.ready, census.starting - census.overdue
         self._settled_ticks = 0 if ready > self._ready else self._settled_ticks + 1
         self._ready = ready
         self._breached_ticks = self._breached_ticks + 1 if seen and seen.breach else 0
@@ -86,4 +80,4 @@ class Guards:
         is_help_coming = arriving or is_clearing or self._settled_ticks < _SETTLING_TICKS
         if self._breached_ticks < _LASTING_TICKS or is_help_coming:
             return 0
-        return ready + math.ceil(_STEP * ready)
+        return census.unready + ready + math.ceil(_STEP * ready)

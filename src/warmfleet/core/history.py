@@ -1,11 +1,10 @@
 """Demand over the last two weeks, in buckets of a few ticks."""
 
-import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from warmfleet.core.demand import REQUEST_RATE, UNKNOWN, Demand
+from warmfleet.core.demand import REQUEST_RATE, UNKNOWN, Demand, known_mean
 from warmfleet.core.readings import Floats
 
 TOP_RATE = len(UNKNOWN)  # after the means of `Demand`: the request rate of the busiest tick
@@ -53,7 +52,5 @@ class DemandHistory:
 
 
 def _row(ticks: list[Demand]) -> list[float]:
-    columns = zip(*ticks or [UNKNOWN], strict=True)
-    known = [[value for value in column if not math.isnan(value)] for column in columns]
-    means = [sum(values) / len(values) if values else math.nan for values in known]
-    return [*means, max(known[REQUEST_RATE], default=math.nan)]
+    columns = list(zip(*ticks or [UNKNOWN], strict=True))
+    return [*map(known_mean, columns), float(np.fmax.reduce(columns[REQUEST_RATE]))]

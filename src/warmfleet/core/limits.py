@@ -1,14 +1,61 @@
 """From the wanted count to the desired one: the highest floor, within bounds, unless pinned."""
 
 from collections import deque
+from dataclasses import dataclass
 
-from warmfleet.core.decision import Limit, Reason, Snapshot
+from warmfleet.core.decision import Census, Limit, Reason, Snapshot
 from warmfleet.core.pool import Pool
 
 _LEAST_HOLD_TICKS = 8
 
 
-class RecentNeed:
+@dataclass(frozen=True, slots=True)
+class Wish:
+    """The wanted count, and how far it can be relied on."""
+
+    replicas: int
+    tried: int  # with fewer than this, each would run more requests than any has before
+    start_s: float
+    is_blind: bool
+    is_garbled: bool
+
+
+class Limiter:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._recent_need = _RecentNeed()
+        self._desired = 0
+        self._reached = 0  # the part of the last desired count that the fleet has actually had
+
+    def limit(self, snapshot: Snapshot, census: Census, wish: Wish) -> Limit | None:
+        """The limit that sets the count, or None if the wanted count stands."""
+        pool, now_s, is_first = self._pool, snapshot.now_s, not self._desired
+        standing = max(census.current, self._desired)
+        self._reached = max(census.current, min(self._reached, self._desired))
+        # What is needed is unknown at first and during an outage, so a whole hold follows both.
+        if is_first:
+            self._recent_need.add(now_s, standing, Reason.ADOPTED)
+        elif census.silent or wish.is_garbled:
+            self._recent_need.add(now_s, self._reached)
+        if wish.tried > wish.replicas:
+            self._recent_need.add(now_s, wish.tried, Reason.UNTRIED)
+        self._recent_need.add(now_s, wish.replicas)
+
+        floors = [Limit(Reason.MINIMUM, pool.min_replicas)]
+        floors += _schedule_floors(pool, snapshot, wish.start_s, standing)
+        if census.unready:  # they may never come back, so the minimum is kept without them
+            floors.append(Limit(Reason.STAND_IN, pool.min_replicas + census.unready))
+        if (wish.is_blind or wish.is_garbled) and not is_first:
+            floors.append(Limit(Reason.BLIND, self._reached))
+        window_s = max(wish.start_s + pool.release_s, _LEAST_HOLD_TICKS * pool.tick_s)
+        floors.append(self._recent_need.hold(now_s, window_s, standing))
+
+        limit = _binding(pool, snapshot, wish.replicas, floors)
+        self._desired = limit.replicas if limit else wish.replicas
+        return limit
+
+
+class _RecentNeed:
     """The most replicas wanted lately.
 
     Giving up a replica and taking it back costs a start and a release. Keeping it for that long
@@ -34,11 +81,7 @@ class RecentNeed:
         return Limit(reason, min(replicas, standing), seconds=at_s + window_s - now_s)
 
 
-def hold_window_s(pool: Pool, start_s: float) -> float:
-    return max(start_s + pool.release_s, _LEAST_HOLD_TICKS * pool.tick_s)
-
-
-def schedule_floors(pool: Pool, snapshot: Snapshot, start_s: float, standing: int) -> list[Limit]:
+def _schedule_floors(pool: Pool, snapshot: Snapshot, start_s: float, standing: int) -> list[Limit]:
     now_s = snapshot.epoch_s + snapshot.now_s
     # The next tick would be too late for a window that opens in under this.
     lead_s = start_s + pool.tick_s
@@ -53,13 +96,11 @@ def schedule_floors(pool: Pool, snapshot: Snapshot, start_s: float, standing: in
     return floors
 
 
-def binding_limit(pool: Pool, snapshot: Snapshot, wanted: int, floors: list[Limit]) -> Limit | None:
-    """The limit that sets the count, or None if the wanted count stands."""
+def _binding(pool: Pool, snapshot: Snapshot, wanted: int, floors: list[Limit]) -> Limit | None:
     if (pin := snapshot.pin) and snapshot.now_s < pin.until_s:
         pinned = min(max(pin.replicas, pool.min_replicas), pool.max_replicas)
         return Limit(Reason.PIN, pinned, seconds=pin.until_s - snapshot.now_s)
-    minimum = Limit(Reason.MINIMUM, pool.min_replicas)
-    highest = max([minimum, *floors], key=lambda floor: floor.replicas)
+    highest = max(floors, key=lambda floor: floor.replicas)
     if max(wanted, highest.replicas) > pool.max_replicas:
         return Limit(Reason.MAXIMUM, pool.max_replicas)
     return highest if highest.replicas > wanted else None

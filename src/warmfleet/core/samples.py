@@ -57,6 +57,7 @@ class GatewaySample:
     offered: float  # every request on arrival, whatever became of it
     met: float  # ended whole and inside the objective
     presumed_met: float = 0.0  # those of `met` that were not streamed, and hid their first token
-    missed: float  # ended late, cut or refused; a request that was itself invalid is neither
+    missed: float  # ended late, cut or refused
+    invalid: float = 0.0  # turned down for a fault of its own, which is neither a miss nor demand
     prompt_lengths: Histogram  # of requests that ended whole, over LENGTH_EDGES
     output_lengths: Histogram

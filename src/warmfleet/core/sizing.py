@@ -7,12 +7,13 @@ import numpy as np
 
 from warmfleet.core.capacity import Capacity
 from warmfleet.core.decision import Basis, Sizing
-from warmfleet.core.demand import CONCURRENCY, REQUEST_RATE, Demand
+from warmfleet.core.demand import CONCURRENCY, REQUEST_RATE, UNKNOWN, Demand, known_mean
 from warmfleet.core.engine_limits import EngineLimits
 from warmfleet.core.estimator import BEYOND_SEEN
 from warmfleet.core.forecast import Forecast, Forecaster
 from warmfleet.core.history import TOP_RATE, DemandHistory
 from warmfleet.core.pool import Pool
+from warmfleet.core.profile import Profile
 from warmfleet.core.readings import Floats
 
 BUCKET_TICKS = 4
@@ -29,10 +30,10 @@ class Sizer:
     def __init__(self, history: DemandHistory, pool: Pool) -> None:
         history.rebucket(BUCKET_TICKS * pool.tick_s)
         self._history, self._tick_s = history, pool.tick_s
-        # A burst may fill replicas to saturation, and leave a queue as long as the objective allows.
+        # A burst may fill replicas to saturation, and leave a queue that is still in time.
         wait_s = min(pool.objective.ttft_s, pool.objective.latency_s)
         self._burst_weight = _CAPACITY_TO_SATURATION * pool.tick_s / (pool.tick_s + wait_s)
-        self._before_outage: Floats | None = None
+        self._before_outage: float | None = None
         self._recent: deque[Demand] = deque(maxlen=_LEVEL_TICKS)
         self._forecaster: Forecaster | None = None
         self._forecast: Forecast | None = None
@@ -42,14 +43,14 @@ class Sizer:
         self._prices = (0.0,) * 5
 
     def observe(self, now_s: float, demand: Demand, *, is_partial: bool) -> None:
-        """Demand seen on only some replicas is taken to be no lower than it was before."""
+        """Demand seen on only some replicas is news if it is higher than before, else unknown."""
+        column = REQUEST_RATE if self._capacity else CONCURRENCY
         if not is_partial:
             self._before_outage = None
-        elif self._recent:
-            if self._before_outage is None:
-                self._before_outage = np.mean(self._recent, axis=0)
-            is_lower = np.less(demand, self._before_outage)
-            demand = tuple(np.where(is_lower, self._before_outage, demand).tolist())
+        elif self._before_outage is None:
+            self._before_outage = known_mean([each[column] for each in self._recent])
+        if self._before_outage is not None and demand[column] < self._before_outage:
+            demand = UNKNOWN
         self._recent.append(demand)
         if self._history.add(now_s, demand):
             self._is_stale = True
@@ -71,8 +72,7 @@ class Sizer:
             values = [p * prompt_s + o * output_s + c * context_s for p, o, c, _, _ in self._recent]
         else:
             values = [demand[CONCURRENCY] for demand in self._recent]
-        known = [value for value in values if not math.isnan(value)]
-        return sum(known) / len(known) if known else math.nan
+        return known_mean(values)
 
     def forecast(self, level: float, horizon_s: float, tail: float) -> Forecast | None:
         if self._is_stale:
@@ -97,12 +97,12 @@ class Sizer:
 
     def _work(self, rows: Floats) -> Floats:
         """Each bucket's work or, if more, the steady work that needs as much as its burst does."""
-        work: Floats = rows[:, :3] @ self._prices[:3]
+        work = np.asarray(rows[:, :3] @ self._prices[:3], np.float64)
         top_rate = rows[:, TOP_RATE]
         # Capacity already allows for the bunching of random arrivals.
         burst_rate = self._burst_weight * (top_rate - 2 * np.sqrt(top_rate / self._tick_s))
         bursts = work * burst_rate / np.maximum(rows[:, REQUEST_RATE], 1e-9)
-        work = np.maximum(work, np.nan_to_num(bursts))
+        work[:] = np.maximum(work, np.nan_to_num(bursts))
         work[1:] = np.maximum(work[1:], np.nan_to_num(bursts[:-1]))  # or smoothing would halve it
         return work
 
@@ -125,10 +125,12 @@ def size_by_work(
 
 
 def size_by_concurrency(
-    forecast: Forecast, limits: EngineLimits, *, is_lower_bound: bool
+    forecast: Forecast, limits: EngineLimits, prior: Profile | None, *, is_lower_bound: bool
 ) -> Sizing:
-    slots = limits.max_sequences
-    per_replica = _SLOT_USE * slots if slots else BEYOND_SEEN * max(limits.plateau, 1)
+    slots, _, _ = limits.as_profile_limits(prior)
+    per_replica = _SLOT_USE * slots
+    if not limits.max_sequences:
+        per_replica = min(per_replica, BEYOND_SEEN * max(limits.plateau, 1))
     replicas = math.ceil(forecast.upper / per_replica)
     numbers = forecast.level, forecast.expected_peak, forecast.upper, 0.0, per_replica
     return Sizing(Basis.CONCURRENCY, *numbers, replicas, is_lower_bound)

@@ -96,6 +96,7 @@ class Ledger:
             offered=self.offered,
             met=self.outcomes[Outcome.MET],
             presumed_met=self._presumed_met,
+            invalid=self.outcomes[Outcome.INVALID],
             missed=sum(self.outcomes[outcome] for outcome in _MISSES),
             prompt_lengths=self.prompt_lengths.histogram(),
             output_lengths=self.output_lengths.histogram(),

@@ -1,19 +1,18 @@
 """The gateway's routes and life cycle, and all that the controller sees of it."""
 
 import asyncio
-import logging
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from aiohttp import HttpVersion11, web
-from aiohttp.http import HttpProcessingError
 from prometheus_client import Metric
 
 from warmfleet.core.objective import Objective
 from warmfleet.core.samples import GatewaySample
 from warmfleet.gateway import api, metrics
 from warmfleet.gateway.api import ApiError
+from warmfleet.gateway.http_log import BAD_HTTP, http_log
 from warmfleet.gateway.ledger import Ledger
 from warmfleet.gateway.relay import Relay
 from warmfleet.gateway.replicas import ReplicaSet
@@ -22,16 +21,6 @@ UPLOAD_TIMEOUT_S = 60.0
 SWEEP_INTERVAL_S = 0.5  # one timer serves every timeout, so that a request sets none
 _LAST_WRITES_S = 1.0
 _METHODS = dict.fromkeys(api.MODEL_ROUTES, "POST") | {"/v1/models": "GET", "/healthz": "GET"}
-
-
-def _is_not_about_bad_http(record: logging.LogRecord) -> bool:
-    """aiohttp quotes the bytes that it could not parse, and they may hold a key or a prompt."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
-
-
-_log = logging.getLogger(__name__)
-_log.addFilter(_is_not_about_bad_http)
 
 
 class Gateway:
@@ -64,7 +53,9 @@ class Gateway:
 
     async def start(self, host: str, port: int) -> int:
         """Listen, and return the bound port. Raises OSError if the address cannot be had."""
-        server = web.Server(self._handle, handler_cancellation=True, access_log=None, logger=_log)
+        server = web.Server(
+            self._handle, handler_cancellation=True, access_log=None, logger=http_log
+        )
         listener = await asyncio.get_running_loop().create_server(server, host, port, backlog=2048)
         self._running = listener, server, asyncio.create_task(self._sweep())
         return int(listener.sockets[0].getsockname()[1])
@@ -166,7 +157,7 @@ async def _read_body(request: web.BaseRequest) -> bytes:
     except TimeoutError as error:
         message = f"The request body did not arrive within {UPLOAD_TIMEOUT_S:g} s."
         raise ApiError(408, "upload_timeout", message) from error
-    except (web.RequestPayloadError, HttpProcessingError) as error:
+    except BAD_HTTP as error:
         message = "The request body does not match its length or encoding headers."
         raise ApiError(400, "unreadable_body", message) from error
     _check_size(len(body))

@@ -50,7 +50,10 @@ def serve(
         world.offered += 1
         world.scored += is_scored[request]
         prompt, output = max(prompt_tokens[request], 1), max(output_tokens[request], 1)
-        if len(ready_slots) == 0 or prompt + output > world.kv_tokens:
+        if prompt + output > world.kv_tokens:
+            world.too_long += 1
+            continue
+        if len(ready_slots) == 0:
             world.missed += 1
             continue
         new = world.free_job

@@ -1,6 +1,7 @@
 """A modelled fleet: replicas that take time to start, serve, drain and are billed."""
 
 import math
+import sys
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from warmfleet.core.replicas import Replica, ReplicaState, plan_resize
 from warmfleet.core.samples import GatewaySample, Histogram
 from warmfleet.replay import counters, engines
 from warmfleet.replay.records import ENGINE, JOB, NONE, WORLD
-from warmfleet.traffic.trace import Requests
+from warmfleet.traffic.trace import NO_REQUESTS, Requests
 
 _NO_LENGTHS = Histogram(LENGTH_EDGES, (0.0,) * len(LENGTH_EDGES), 0.0, 0.0)
 
@@ -54,20 +55,24 @@ class ModelledFleet:
         """The scored requests so far, and how many of them have met the objective."""
         return int(self._world["scored"][0]), int(self._world["scored_met"][0])
 
+    @property
+    def too_long(self) -> int:
+        """The requests that could never fit the KV cache."""
+        return int(self._world["too_long"][0])
+
     def serve(self, requests: Requests, is_scored: NDArray[np.bool_], until_s: float) -> None:
         """Run to `until_s`, which no request is later than."""
         self._reserve_jobs(len(requests))
-        columns = (requests.time_s, requests.prompt_tokens, requests.output_tokens, is_scored)
         while self._next_ready_s <= until_s:
             ready_s = self._next_ready_s
-            early = columns[0].searchsorted(ready_s)
-            self._run([column[:early] for column in columns], ready_s)
-            columns = tuple(column[early:] for column in columns)  # type: ignore[assignment]
+            early, requests = requests.split_at(ready_s)
+            self._run(early, is_scored[: len(early)], ready_s)
+            is_scored = is_scored[len(early) :]
             for replica in self._in_state(ReplicaState.STARTING):
                 if replica.ordered_at_s + self._pool.start_s <= ready_s:
                     self._change(replica.id, ReplicaState.READY, self._pool.start_s)
             self._index()
-        self._run(list(columns), until_s)
+        self._run(requests, is_scored, until_s)
         if self.draining:
             self._stop_drained()
 
@@ -89,8 +94,7 @@ class ModelledFleet:
     def finish(self) -> None:
         """Let every request in flight end, without moving the clock that bills."""
         now_s = self.now_s
-        empty = [np.zeros(0, kind) for kind in (np.float64, np.int32, np.int32, np.bool_)]
-        self._run(empty, np.finfo(float).max)
+        self._run(NO_REQUESTS, np.zeros(0, bool), sys.float_info.max)
         self.now_s = now_s
 
     def replica_hours(self, from_s: float) -> float:
@@ -113,6 +117,7 @@ class ModelledFleet:
             offered=offered,
             met=met,
             missed=missed,
+            invalid=self.too_long,
             prompt_lengths=histogram(served, PROMPT_LENGTHS) or _NO_LENGTHS,
             output_lengths=histogram(served, OUTPUT_LENGTHS) or _NO_LENGTHS,
         )
@@ -122,10 +127,11 @@ class ModelledFleet:
         counters.scrape(self._engines, self._counters, slots, self._kv_tokens, self.now_s, rows)
         return rows
 
-    def _run(self, columns: list[NDArray[np.generic]], until_s: float) -> None:
+    def _run(self, requests: Requests, is_scored: NDArray[np.bool_], until_s: float) -> None:
         state = (self._world, self._engines, self._counters, self._jobs)
         slots = (self._ready_slots, self._live_slots, self._scratch)
-        engines.serve(*state, *slots, *columns, until_s)  # type: ignore[arg-type, call-arg]
+        lengths = (requests.prompt_tokens, requests.output_tokens)
+        engines.serve(*state, *slots, requests.time_s, *lengths, is_scored, until_s)
         self.now_s = until_s
 
     def _reserve_jobs(self, arriving: int) -> None:

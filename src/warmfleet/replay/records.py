@@ -40,5 +40,6 @@ ENGINE = _record(
 # What all replicas share: the profile, the objective, the free jobs and the score.
 WORLD = _record(
     "base_s per_prompt_token_s per_sequence_s per_context_token_s ttft_s tpot_s latency_s",
-    "max_sequences max_batch_tokens kv_tokens free_job offered met missed scored scored_met",
+    "max_sequences max_batch_tokens kv_tokens"
+    " free_job offered met missed too_long scored scored_met",
 )

@@ -48,6 +48,11 @@ def _notes(trace: Trace, setup: Setup, outcome: Outcome) -> list[str]:
         notes.append("The trace has no dates, so the schedules were left out.")
     if not outcome.requests:
         notes.append("No request was scored.")
+    if outcome.too_long:
+        notes.append(
+            f"{outcome.too_long:,} requests are longer than the profile's kv_tokens. They were "
+            "refused, and no number of replicas can help them."
+        )
     is_missed = outcome.attainment < setup.pool.objective.attainment
     if is_missed and setup.fixed_replicas == setup.pool.max_replicas:
         notes.append("Even the most replicas allowed do not attain the objective.")

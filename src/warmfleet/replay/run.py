@@ -4,10 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from warmfleet.core.autoscaler import Autoscaler
 from warmfleet.core.capacity import Capacity
@@ -17,7 +15,7 @@ from warmfleet.core.pool import Pool
 from warmfleet.core.profile import Profile
 from warmfleet.errors import InputError
 from warmfleet.replay.fleet import ModelledFleet
-from warmfleet.traffic.trace import Requests, Trace
+from warmfleet.traffic.trace import NO_REQUESTS, Requests, Trace
 
 MOST_TICKS = 5_000_000
 _FIRST_MINUTES_S = 300
@@ -41,6 +39,7 @@ class Outcome:
 
     requests: int = 0
     met: int = 0
+    too_long: int = 0
     replica_hours: float = 0.0
     hours: float = 0.0
     timeline: list[tuple[float, int, int, int]] = field(default_factory=list)
@@ -66,8 +65,9 @@ def replay(
         autoscaler = Autoscaler(replace(pool, profile=prior, schedules=schedules))
 
     outcome = Outcome(hours=(trace.duration_s - setup.skip_s) / 3600)
+    gap_edges_s = np.ravel(trace.gaps_s)
     readings, desired = fleet.readings(), fleet.ready
-    for requests, is_scored, until_s in _ticks(trace, pool.tick_s, setup.skip_s):
+    for requests, until_s in _ticks(trace, pool.tick_s):
         if autoscaler:
             gateway = fleet.gateway_sample() if setup.gateway else None
             epoch_s = trace.origin_unix_s or 0.0
@@ -84,11 +84,15 @@ def replay(
             desired = decision.desired
             fleet.resize(desired)
         outcome.timeline.append((fleet.now_s, fleet.ready, fleet.starting, fleet.draining))
+        is_scored = requests.time_s >= setup.skip_s
+        if trace.gaps_s:
+            is_scored &= gap_edges_s.searchsorted(requests.time_s, side="right") % 2 == 0
         fleet.serve(requests, is_scored, until_s)
         if len(outcome.timeline) % 128 == 0:
             on_progress(until_s / trace.duration_s)
     fleet.finish()
     outcome.requests, outcome.met = fleet.score
+    outcome.too_long = fleet.too_long
     outcome.replica_hours = fleet.replica_hours(setup.skip_s)
     on_progress(1.0)
     return outcome
@@ -110,7 +114,7 @@ def _check(trace: Trace, setup: Setup) -> None:
 def _first_count(trace: Trace, setup: Setup) -> int:
     """Enough replicas for the first minutes, as if the fleet had been running before."""
     pool, span_s = setup.pool, min(_FIRST_MINUTES_S, max(trace.duration_s, setup.pool.tick_s))
-    first, _, _ = next(_ticks(trace, span_s, 0))
+    first, _ = next(_ticks(trace, span_s))
     if not len(first):
         return pool.min_replicas
     mix = Mix(lengths_of(first.prompt_tokens), lengths_of(first.output_tokens))
@@ -119,23 +123,13 @@ def _first_count(trace: Trace, setup: Setup) -> int:
     return min(max(needed, pool.min_replicas), pool.max_replicas)
 
 
-def _ticks(
-    trace: Trace, tick_s: float, skip_s: float
-) -> Iterator[tuple[Requests, NDArray[np.bool_], float]]:
-    """Each tick's requests, which of them are scored, and the time at which the tick ends."""
-    batches = trace.batches()
-    gap_edges_s = np.ravel(trace.gaps_s)
-    kinds = (np.float64, np.int32, np.int32, np.bool_)
-    held: list[NDArray[Any]] = [np.zeros(0, kind) for kind in kinds]
+def _ticks(trace: Trace, tick_s: float) -> Iterator[tuple[Requests, float]]:
+    """Each tick's requests, and the time at which it ends."""
+    batches, held = trace.batches(), NO_REQUESTS
     count = max(math.ceil(trace.duration_s / tick_s), 1)
     for tick in range(1, count + 1):
         before_s = tick * tick_s if tick < count else math.inf
-        while (not len(held[0]) or held[0][-1] < before_s) and (batch := next(batches, None)):
-            is_in_gap = gap_edges_s.searchsorted(batch.time_s, side="right") % 2 == 1
-            is_scored = (batch.time_s >= skip_s) & ~is_in_gap
-            columns = (batch.time_s, batch.prompt_tokens, batch.output_tokens, is_scored)
-            held = [np.concatenate(pair) for pair in zip(held, columns, strict=True)]
-        end = held[0].searchsorted(before_s)
-        *columns_now, is_scored = (column[:end] for column in held)
-        held = [column[end:] for column in held]
-        yield Requests(*columns_now), is_scored, min(before_s, trace.duration_s)
+        while (not held or held.time_s[-1] < before_s) and (batch := next(batches, None)):
+            held = held.followed_by(batch)
+        requests, held = held.split_at(before_s)
+        yield requests, min(before_s, trace.duration_s)

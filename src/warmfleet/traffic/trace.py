@@ -20,6 +20,21 @@ class Requests:
     def __len__(self) -> int:
         return len(self.time_s)
 
+    def split_at(self, time_s: float) -> tuple["Requests", "Requests"]:
+        """Those before a time, and the rest."""
+        end = self.time_s.searchsorted(time_s)
+        early = Requests(self.time_s[:end], self.prompt_tokens[:end], self.output_tokens[:end])
+        return early, Requests(
+            self.time_s[end:], self.prompt_tokens[end:], self.output_tokens[end:]
+        )
+
+    def followed_by(self, later: "Requests") -> "Requests":
+        pairs = zip(vars(self).values(), vars(later).values(), strict=True)
+        return Requests(*map(np.concatenate, pairs))
+
+
+NO_REQUESTS = Requests(np.zeros(0), np.zeros(0, np.int32), np.zeros(0, np.int32))
+
 
 @dataclass(frozen=True)
 class Trace:
