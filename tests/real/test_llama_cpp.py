@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,7 @@ def test_it_scales_up_from_one_and_back_without_a_failed_or_cut_request(live, ex
     # Requests keep coming while the fleet shrinks, so that the drain has something to protect.
     while sizes(live.models()) != (1, 1, 0, 0):
         served += whole_requests(load(live, clients=1, seconds=1))
+        time.sleep(2)
     assert len(live.engine_pids()) == 1
 
     outcomes = re.findall(
