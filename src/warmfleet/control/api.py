@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from warmfleet.control.controller import Controller
 from warmfleet.errors import InputError
+from warmfleet.gateway.api import json_response
 from warmfleet.gateway.http_log import BAD_HTTP
 
 _MOST_BODY_BYTES = 4096
@@ -33,7 +34,7 @@ def make_app(controller: Controller, admin_token: str) -> web.Application:
     registry.register(controller)
 
     async def status(_: web.Request) -> web.Response:
-        return _json(controller.status())
+        return json_response(controller.status())
 
     async def metrics(_: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
@@ -41,8 +42,8 @@ def make_app(controller: Controller, admin_token: str) -> web.Application:
 
     async def health(_: web.Request) -> web.Response:
         if stalled := controller.stalled_models():
-            return _json({"status": "stalled", "models": stalled}, 503)
-        return _json({"status": "ok"})
+            return json_response({"status": "stalled", "models": stalled}, 503)
+        return json_response({"status": "ok"})
 
     async def read_command(request: web.Request, kind: type[_Body]) -> _Body:
         offered = request.headers.get("Authorization", "").encode(errors="surrogateescape")
@@ -53,12 +54,12 @@ def make_app(controller: Controller, admin_token: str) -> web.Application:
     async def pin(request: web.Request) -> web.Response:
         command = await read_command(request, _Pin)
         pinned = await controller.pin(command.model, command.replicas, command.for_s)
-        return _json({"model": command.model, "pin": pinned})
+        return json_response({"model": command.model, "pin": pinned})
 
     async def unpin(request: web.Request) -> web.Response:
         command = await read_command(request, _Unpin)
         await controller.unpin(command.model)
-        return _json({"model": command.model, "pin": None})
+        return json_response({"model": command.model, "pin": None})
 
     app = web.Application(middlewares=[_errors_as_json], client_max_size=_MOST_BODY_BYTES)
     app.add_routes(
@@ -79,15 +80,12 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except (InputError, msgspec.DecodeError, UnicodeDecodeError) as error:
-        return _json({"error": str(error)}, 400)
+        return json_response({"error": str(error)}, 400)
     except (*BAD_HTTP, ConnectionError):
-        return _json({"error": "The body does not match its length or encoding."}, 400)
+        return json_response({"error": "The body does not match its length or encoding."}, 400)
     except sqlite3.Error as error:
-        return _json({"error": f"Nothing was changed, since it could not be saved: {error}."}, 503)
+        return json_response(
+            {"error": f"Nothing was changed, since it could not be saved: {error}."}, 503
+        )
     except web.HTTPClientError as error:
-        return _json({"error": f"{error.reason}."}, error.status)
-
-
-def _json(body: object, status: int = 200) -> web.Response:
-    encoded = msgspec.json.encode(body)
-    return web.Response(body=encoded, status=status, content_type="application/json")
+        return json_response({"error": f"{error.reason}."}, error.status)

@@ -157,7 +157,7 @@ class Capacity:
         """For some numbers of other requests on its replica, the chance that a request misses."""
         goal, prompts, outputs = self.objective, self.mix.prompts, self.mix.outputs
         ends_per_s = self.saturation_load / self.work_s
-        longest_wait_s = min(goal.ttft_s, goal.latency_s, _MOST_WAITING / 2 / ends_per_s)
+        longest_wait_s = min(goal.first_token_s, _MOST_WAITING / 2 / ends_per_s)
         waits_s = np.concatenate([np.zeros(24), np.linspace(0, 2 * longest_wait_s, 13)[1:]])
         beside = np.concatenate([np.linspace(0, 1, 24) ** 1.5, np.ones(12)]) * (self._slots - 1)
         crowds = beside + waits_s * ends_per_s
@@ -195,7 +195,7 @@ class Capacity:
             return 1.0
         residual_s = token_s * self.mix.uncached_share * prompts.mean_square / (2 * prompts.mean)
         mean_wait_s = residual_s / (1 - busy + _ROUTING_RELIEF * (1 - 1 / pooled))
-        limit_s = min(self.objective.ttft_s, self.objective.latency_s)
+        limit_s = self.objective.first_token_s
         spare_s = limit_s - self._prompts * token_s - step_s - residual_s / 2 * busy
         in_time_alone = self._prompts * profile.per_prompt_token_s < limit_s
         # While any replica is idle the request goes there, and finds no prompt ahead of it.

@@ -8,6 +8,7 @@ from warmfleet.core.activity import Activity
 from warmfleet.core.profile import Profile
 from warmfleet.core.readings import (
     CACHED_TOKENS,
+    FULL_KV,
     KV_TOKENS,
     KV_USE,
     OUTPUT_TOKENS,
@@ -21,7 +22,6 @@ from warmfleet.core.readings import (
 # Until something is seen: vLLM's defaults on its smallest GPUs, and a cache that never fills.
 _USUAL_LIMITS = 256, 2048, 10**9
 _MANY_STEPS, _LONG_QUEUE = 20, 5
-_FULL_KV = 0.9
 _ENOUGH_EVIDENCE = 8
 
 
@@ -53,11 +53,11 @@ class EngineLimits:
             self.max_sequences = None
         if not (engines.waiting > 0 and highest > 0):
             return
-        is_queueing = (engines.after[:, WAITING] > 0) & ~(engines.after[:, KV_USE] > _FULL_KV)
+        is_queueing = (engines.after[:, WAITING] > 0) & ~(engines.after[:, KV_USE] > FULL_KV)
         # A long queue with slots and memory to spare can only be waiting for the token budget.
         both = np.array([engines.before, engines.after])
         is_starved = (both[..., WAITING] >= _LONG_QUEUE) & (both[..., RUNNING] < 0.9 * self.plateau)
-        is_starved &= both[..., KV_USE] < _FULL_KV / 2
+        is_starved &= both[..., KV_USE] < FULL_KV / 2
         self.has_filled_steps |= self._observe_steps(engines.change[is_starved.all(axis=0)])
 
         is_queueing &= running == highest

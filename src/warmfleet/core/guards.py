@@ -12,12 +12,11 @@ from warmfleet.core.activity import Activity
 from warmfleet.core.decision import Breach, Census, Reason
 from warmfleet.core.misses import over_limit
 from warmfleet.core.objective import Objective
-from warmfleet.core.readings import QUEUE_S, QUEUE_WAITS, TTFT
+from warmfleet.core.readings import FULL_KV, QUEUE_S, QUEUE_WAITS, TTFT
 
 _LASTING_TICKS = 3
 _SETTLING_TICKS = 4
 _STEP = 0.1  # of the ready replicas, and one at least
-_FULL_KV = 0.9
 _LATE_BUDGETS = 5
 _LEAST_WAIT_S = 0.5  # every request waits for a step or two
 _HOPELESS_WAIT_S = 10.0
@@ -35,13 +34,13 @@ def symptoms(
 ) -> Symptoms:
     """`is_loaded` is whether load is high enough to be the cause of slow first tokens."""
     wait_s = _queue_wait_s(engines, finished)
-    first_token_s = min(objective.ttft_s, objective.latency_s)
+    first_token_s = objective.first_token_s
     most_wait_s = max(first_token_s / 2, _HOPELESS_WAIT_S if is_hopeless else _LEAST_WAIT_S)
     breach = None
     if wait_s > most_wait_s:
         breach = Breach(Reason.QUEUE_WAIT, wait_s, most_wait_s)
-    elif engines.kv_use > _FULL_KV:
-        breach = Breach(Reason.KV_USE, engines.kv_use, _FULL_KV)
+    elif engines.kv_use > FULL_KV:
+        breach = Breach(Reason.KV_USE, engines.kv_use, FULL_KV)
     elif is_loaded and not is_hopeless and (ttft := engines.histogram(TTFT)):
         late_share = over_limit(ttft, first_token_s).certain / ttft.count
         most_late = min(_LATE_BUDGETS * objective.budget, 0.5)

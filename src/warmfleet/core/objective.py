@@ -19,6 +19,11 @@ class Objective:
         return 1 - self.attainment
 
     @property
+    def first_token_s(self) -> float:
+        """The longest wait for a first token, which a limit on the whole request bounds too."""
+        return min(self.ttft_s, self.latency_s)
+
+    @property
     def limits_s(self) -> tuple[float, float, float]:
         return self.ttft_s, self.tpot_s, self.latency_s
 

@@ -32,6 +32,7 @@ AT_S, RUNNING, WAITING, KV_USE, KV_TOKENS = range(len(GAUGES))
 FIRST_COUNTER = FINISHED
 TTFT, TPOT, LATENCY, PROMPT_LENGTHS, OUTPUT_LENGTHS = range(len(HISTOGRAMS))
 
+FULL_KV = 0.9  # of KV_USE
 _ABSURD = 1e16  # no engine counts this far, and floats stop counting in ones soon after
 
 

@@ -4,7 +4,10 @@
 NaN and infinity included: the decision must tell a missing number from a garbled one.
 """
 
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +18,23 @@ class Histogram:
     at_most: tuple[float, ...]  # cumulative: the observations at or below each edge
     count: float
     total: float
+
+
+class Tally:
+    """A histogram that is being filled. It takes no lock, since one may be fed for every token."""
+
+    def __init__(self, edges: Sequence[float]) -> None:
+        self._edges = tuple(edges)
+        self._counts = [0] * (len(edges) + 1)
+        self._total = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._edges, value)] += 1
+        self._total += value
+
+    def histogram(self) -> Histogram:
+        *at_most, count = accumulate(self._counts)
+        return Histogram(self._edges, tuple(at_most), count, self._total)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -31,7 +31,7 @@ class Sizer:
         history.rebucket(BUCKET_TICKS * pool.tick_s)
         self._history, self._tick_s = history, pool.tick_s
         # A burst may fill replicas to saturation, and leave a queue that is still in time.
-        wait_s = min(pool.objective.ttft_s, pool.objective.latency_s)
+        wait_s = pool.objective.first_token_s
         self._burst_weight = _CAPACITY_TO_SATURATION * pool.tick_s / (pool.tick_s + wait_s)
         self._before_outage: float | None = None
         self._recent: deque[Demand] = deque(maxlen=_LEVEL_TICKS)
@@ -40,7 +40,6 @@ class Sizer:
         self._is_stale = True
         self._buckets_since_fit = 0
         self._capacity: Capacity | None = None
-        self._prices = (0.0,) * 5
 
     def observe(self, now_s: float, demand: Demand, *, is_partial: bool) -> None:
         """Demand seen on only some replicas is news if it is higher than before, else unknown."""
@@ -58,17 +57,16 @@ class Sizer:
 
     def price(self, capacity: Capacity | None) -> None:
         """Measure demand in work from now on or, without a capacity, in requests in flight."""
-        if capacity is self._capacity and any(self._prices):
+        if capacity is self._capacity:
             return
         if (capacity is None) != (self._capacity is None):
             self._forecaster = None
         self._capacity, self._is_stale = capacity, True
-        self._prices = (*capacity.profile.coefficients_s[1:], 0, 0) if capacity else (0, 0, 0, 0, 1)
 
     def level(self) -> float:
         """The demand of the last few ticks; NaN if none of them is known."""
         if self._capacity:
-            prompt_s, output_s, context_s, *_ = self._prices
+            _, prompt_s, output_s, context_s = self._capacity.profile.coefficients_s
             values = [p * prompt_s + o * output_s + c * context_s for p, o, c, _, _ in self._recent]
         else:
             values = [demand[CONCURRENCY] for demand in self._recent]
@@ -87,7 +85,9 @@ class Sizer:
 
     def _fresh_forecast(self, horizon_s: float, tail: float) -> Forecast | None:
         rows = self._history.rows
-        series = self._work(rows) if self._capacity else rows[:, CONCURRENCY]
+        series = (
+            self._work(rows, self._capacity.profile) if self._capacity else rows[:, CONCURRENCY]
+        )
         if not np.isfinite(series[-2:]).any():
             return None
         if not self._forecaster or self._buckets_since_fit >= min(len(rows) / 8, _REFIT_BUCKETS):
@@ -95,9 +95,9 @@ class Sizer:
             self._buckets_since_fit = 0
         return self._forecaster.forecast(series, tail)
 
-    def _work(self, rows: Floats) -> Floats:
+    def _work(self, rows: Floats, profile: Profile) -> Floats:
         """Each bucket's work or, if more, the steady work that needs as much as its burst does."""
-        work = np.asarray(rows[:, :3] @ self._prices[:3], np.float64)
+        work = np.asarray(rows[:, :3] @ profile.coefficients_s[1:], np.float64)
         top_rate = rows[:, TOP_RATE]
         # Capacity already allows for the bunching of random arrivals.
         burst_rate = self._burst_weight * (top_rate - 2 * np.sqrt(top_rate / self._tick_s))

@@ -1,8 +1,6 @@
 """An emulated replica's counts, and the page on which vLLM 0.35 would show them."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import accumulate
 
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
@@ -14,28 +12,22 @@ from warmfleet.core.buckets import (
     TOKEN_GAP_EDGES_S,
     TTFT_EDGES_S,
 )
+from warmfleet.core.samples import Tally
 from warmfleet.emulator.engine import Engine
 
 
-class _Tally:
-    """A histogram without prometheus-client's locks, since one is fed for every token."""
-
+class _NamedTally(Tally):
     def __init__(self, name: str, meaning: str, edges: tuple[float, ...]) -> None:
-        self.name, self.meaning, self.edges = name, meaning, edges
-        self.counts = [0] * (len(edges) + 1)
-        self.total = 0.0
-
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.edges, value)] += 1
-        self.total += value
+        super().__init__(edges)
+        self.name, self.meaning = name, meaning
 
     def family(self, labels: dict[str, str]) -> Metric:
-        family = Metric(f"vllm:{self.name}", self.meaning, "histogram")
-        edges = [*map(str, self.edges), "+Inf"]
-        for edge, at_most in zip(edges, accumulate(self.counts), strict=True):
+        family, counts = Metric(f"vllm:{self.name}", self.meaning, "histogram"), self.histogram()
+        edges = [*map(str, counts.edges), "+Inf"]
+        for edge, at_most in zip(edges, [*counts.at_most, counts.count], strict=True):
             family.add_sample(f"{family.name}_bucket", labels | {"le": edge}, at_most)
-        family.add_sample(f"{family.name}_count", labels, sum(self.counts))
-        family.add_sample(f"{family.name}_sum", labels, self.total)
+        family.add_sample(f"{family.name}_count", labels, counts.count)
+        family.add_sample(f"{family.name}_sum", labels, counts.total)
         return family
 
 
@@ -43,7 +35,7 @@ class Metrics:
     def __init__(self, engine: Engine, model: str) -> None:
         self._engine = engine
         self._labels = {"engine": "0", "model_name": model}
-        self._tallies: list[_Tally] = []
+        self._tallies: list[_NamedTally] = []
 
         self.prompt_tokens = 0
         self.output_tokens = 0
@@ -103,6 +95,6 @@ class Metrics:
         family.add_sample(family.name, cache, 1)
         yield family
 
-    def _add_tally(self, name: str, meaning: str, edges: tuple[float, ...]) -> _Tally:
-        self._tallies.append(_Tally(name, meaning, edges))
+    def _add_tally(self, name: str, meaning: str, edges: tuple[float, ...]) -> _NamedTally:
+        self._tallies.append(_NamedTally(name, meaning, edges))
         return self._tallies[-1]

@@ -2,13 +2,10 @@
 
 import enum
 import sys
-from bisect import bisect_left
-from collections.abc import Sequence
-from itertools import accumulate
 
 from warmfleet.core.buckets import LENGTH_EDGES, REQUEST_EDGES_S, TOKEN_GAP_EDGES_S, TTFT_EDGES_S
 from warmfleet.core.objective import Objective, is_met, time_per_output_token_s
-from warmfleet.core.samples import GatewaySample, Histogram
+from warmfleet.core.samples import GatewaySample, Tally
 from warmfleet.gateway.api import Call
 from warmfleet.gateway.replies import Reply
 
@@ -24,23 +21,6 @@ class Outcome(enum.StrEnum):
 
 
 _MISSES = (Outcome.LATE, Outcome.FAILED, Outcome.REFUSED, Outcome.ABANDONED_LATE)
-
-
-class Tally:
-    """A histogram that is being filled."""
-
-    def __init__(self, edges: Sequence[float]) -> None:
-        self._edges = tuple(edges)
-        self._counts = [0] * (len(edges) + 1)
-        self._total = 0.0
-
-    def observe(self, value: float) -> None:
-        self._counts[bisect_left(self._edges, value)] += 1
-        self._total += value
-
-    def histogram(self) -> Histogram:
-        *at_most, count = accumulate(self._counts)
-        return Histogram(self._edges, tuple(at_most), count, self._total)
 
 
 class Ledger:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from warmfleet.gateway.ledger import Ledger, Outcome, Tally
+from warmfleet.core.samples import Tally
+from warmfleet.gateway.ledger import Ledger, Outcome
 
 _PREFIX = "warmfleet_gateway_"
 
