@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from warmfleet.core.objective import Objective
+from warmfleet.core.policy import DEFAULT
 from warmfleet.core.profile import Profile
 from warmfleet.core.schedule import Schedule
 
@@ -12,7 +13,7 @@ class Pool:
     """Replicas of one model that share a version, hardware and a price."""
 
     model: str
-    name: str = "default"
+    name: str = DEFAULT
     objective: Objective
     min_replicas: int
     max_replicas: int
@@ -22,3 +23,7 @@ class Pool:
     cost_per_hour: float | None = None
     profile: Profile | None = None  # a prior for what is learned
     schedules: tuple[Schedule, ...] = ()
+    idle_s: float = 900.0  # without a request, before a pool whose minimum is 0 goes to it
+    weight: float = 1.0  # its share of the model's traffic
+    is_canary: bool = False  # it loses that share if it does clearly worse than the default pool
+    prefix_affinity: bool = True

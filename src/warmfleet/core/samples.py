@@ -66,6 +66,9 @@ class EngineSample:
     prompt_lengths: Histogram | None = None
     output_lengths: Histogram | None = None
 
+    adapters: tuple[str, ...] = ()  # the LoRA adapters that it is running
+    max_adapters: int | None = None  # how many of them it can run at once
+
     notes: tuple[str, ...] = ()  # what the reader looked for in vain, for the operator
 
 
@@ -78,6 +81,10 @@ class GatewaySample:
     met: float  # ended whole and inside the objective
     presumed_met: float = 0.0  # those of `met` that were not streamed, and hid their first token
     missed: float  # ended late, cut or refused
-    invalid: float = 0.0  # turned down for a fault of its own, which is neither a miss nor demand
+    invalid: float = 0.0  # neither a miss nor demand: faulty, or over its tenant's rate
+    repeated: float = 0.0  # those of `offered` that a client says it has sent before
+    turned_away: float = 0.0  # those of `missed` that were shed, or served by something else
+    turned_away_prompt_tokens: float = 0.0  # estimated
+    withheld_tokens: float = 0.0  # estimated: the output that a cap under overload left unwritten
     prompt_lengths: Histogram  # of requests that ended whole, over LENGTH_EDGES
     output_lengths: Histogram

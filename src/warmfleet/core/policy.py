@@ -1,0 +1,55 @@
+"""What the operator has said about who may ask for how much, and what happens under overload."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+DEFAULT = "default"  # the class, the tenant and the version of whatever names no other
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RequestClass:
+    name: str = DEFAULT
+    priority: int = 0  # lower goes first
+    deadline_s: float | None = None  # for a first token; None leaves it to the model's objective
+    degraded_max_tokens: int | None = None
+    smaller_models: Mapping[str, str] = field(default_factory=dict)
+    overflow: tuple[str, ...] = ()  # endpoints, in the order in which they are tried
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tenant:
+    name: str = DEFAULT
+    request_class: str = DEFAULT  # the highest that it may use
+    weight: float = 1.0
+    tokens_per_s: float = math.inf
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class HostedModel:
+    """What an overflow endpoint serves in place of one of our models."""
+
+    name: str
+    per_prompt_token: float
+    per_output_token: float
+
+    def cost(self, prompt_tokens: float, output_tokens: float) -> float:
+        return self.per_prompt_token * prompt_tokens + self.per_output_token * output_tokens
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Overflow:
+    name: str
+    spend_per_day: float  # a day is a calendar day in UTC
+    models: Mapping[str, HostedModel]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Policy:
+    """`classes` and `tenants` always hold DEFAULT."""
+
+    classes: Mapping[str, RequestClass] = field(default_factory=lambda: {DEFAULT: RequestClass()})
+    tenants: Mapping[str, Tenant] = field(default_factory=lambda: {DEFAULT: Tenant()})
+    overflow: Mapping[str, Overflow] = field(default_factory=dict)
+    most_waiting: int = 10_000  # requests in one pool's queue
+    most_waiting_bytes: int = 256 * 2**20

@@ -1,0 +1,35 @@
+"""Which prompts a replica has read lately. An engine keeps this, and a gateway its guess at it.
+
+A prompt is a sequence of blocks, and a block's id stands for all the text up to its end.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+BLOCK_TOKENS = 512  # unless the traffic says otherwise
+
+
+class PrefixCache:
+    def __init__(self, most_blocks: int) -> None:
+        self.most_blocks = most_blocks
+        self._blocks: OrderedDict[int, None] = OrderedDict()  # the least recently used is first
+
+    def match(self, blocks: Sequence[int]) -> int:
+        """How many leading blocks are here."""
+        for count, block in enumerate(blocks):
+            if block not in self._blocks:
+                return count
+        return len(blocks)
+
+    def add(self, blocks: Sequence[int]) -> None:
+        # Backwards, so that a prompt loses its end first: without its start the rest is no use.
+        for block in reversed(blocks):
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > self.most_blocks:
+            self._blocks.popitem(last=False)
+
+
+def cached_tokens(matched_blocks: int, block_tokens: float, prompt_tokens: int) -> int:
+    """An engine always computes a prompt's last token."""
+    return max(min(int(matched_blocks * block_tokens), prompt_tokens - 1), 0)
