@@ -2,12 +2,15 @@
 
 Like vLLM's, it serves first come first served, cuts prompts into chunks that fit the step's token
 budget, and when the KV cache is full evicts the newest request and later recomputes it.
+It skips the leading blocks of a prompt that its prefix cache holds. That saves time but no room:
+each running request counts its whole context against the KV cache.
 """
 
 from collections import deque
 from dataclasses import dataclass
 
-from warmfleet.core.profile import Profile
+from warmfleet.core.prefixes import BLOCK_TOKENS, PrefixCache, cached_tokens
+from warmfleet.core.profile import Profile, step_s
 
 
 @dataclass(eq=False, slots=True)
@@ -16,8 +19,11 @@ class Job:
 
     prompt_tokens: int
     output_tokens: int
+    blocks: tuple[int, ...] = ()  # of the prompt
     generated: int = 0
     to_prefill: int = 0
+    cached_tokens: int = 0  # what its first admission found in the prefix cache
+    was_admitted: bool = False
 
     @property
     def context_tokens(self) -> int:
@@ -40,8 +46,10 @@ class Step:
 class Engine:
     """Call `begin_step`, let its duration pass, then `end_step`. Add and abort at any time."""
 
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, block_tokens: int = BLOCK_TOKENS) -> None:
         self.profile = profile
+        self.block_tokens = block_tokens
+        self.prefixes = PrefixCache(profile.kv_tokens // block_tokens)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []  # oldest first
 
@@ -76,9 +84,7 @@ class Engine:
             if prefilling:
                 job = prefilling.popleft()
             elif not preempted and self._can_admit():
-                job = self.waiting.popleft()
-                job.to_prefill = job.context_tokens
-                self.running.append(job)
+                job = self._admit()
                 admitted.append(job)
             else:
                 break
@@ -87,9 +93,8 @@ class Engine:
             tokens += chunk
             if job.to_prefill == 0:
                 emitting.append(job)
-        duration_s = self.profile.step_s(
-            tokens - len(decoding), len(decoding), sum(job.context_tokens for job in decoding)
-        )
+        context_tokens = sum(job.context_tokens for job in decoding)
+        duration_s = step_s(self.profile, tokens - len(decoding), len(decoding), context_tokens)
         return Step(duration_s, tokens, admitted, preempted, emitting)
 
     def end_step(self, step: Step) -> list[Job]:
@@ -118,3 +123,16 @@ class Engine:
             and len(self.running) < self.profile.max_sequences
             and self.waiting[0].context_tokens < self._free_kv_tokens()
         )
+
+    def _admit(self) -> Job:
+        job = self.waiting.popleft()
+        hit_tokens = 0
+        if job.blocks:
+            matched = self.prefixes.match(job.blocks)
+            hit_tokens = cached_tokens(matched, self.block_tokens, job.prompt_tokens)
+            self.prefixes.add(job.blocks)
+        if not job.was_admitted:
+            job.was_admitted, job.cached_tokens = True, hit_tokens
+        job.to_prefill = job.context_tokens - hit_tokens
+        self.running.append(job)
+        return job
