@@ -1,6 +1,12 @@
 """The building blocks of the settings: a section of keys, and the kinds of value."""
 
-from collections.abc import Callable, Mapping
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
@@ -11,14 +17,30 @@ from pydantic import (
     GetPydanticSchema,
     PlainValidator,
     ValidationError,
+    ValidationInfo,
     WithJsonSchema,
 )
 from pydantic_core import InitErrorDetails, core_schema
 
 from warmfleet.config.document import Place
-from warmfleet.config.units import parse_duration_s
+from warmfleet.config.units import Address, parse_address, parse_duration_s
+from warmfleet.core.profile import Profile
 
 _VERSION = 1
+_LABEL = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
+VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The validation context: what the settings need from outside their file."""
+
+    path: Path
+    load_profile: Callable[[Path], Profile]
+
+    @property
+    def directory(self) -> Path:
+        return self.path.parent.resolve()
 
 
 class Section(BaseModel):
@@ -42,6 +64,13 @@ def refuse(reasons: Mapping[Place, str]) -> None:
         raise ValidationError.from_exception_data("settings", errors)
 
 
+def unknown(kind: str, name: str, known: Iterable[str], home: str) -> str:
+    """Why a reference to `name`, which is not among those defined under `home`, is refused."""
+    if nearest := get_close_matches(name, list(known), n=1):
+        return f"there is no {kind} {name!r}; did you mean {nearest[0]}?"
+    return f"there is no {kind} {name!r}; define it under {home}"
+
+
 def parsed(parse: Callable[[str], object], *json_types: str) -> GetPydanticSchema:
     """An annotation for a value that is written as text and read by `parse`."""
     schema = core_schema.no_info_after_validator_function(parse, core_schema.str_schema())
@@ -60,6 +89,29 @@ def between(shortest: str, longest: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def parse_path(text: str) -> Path:
+    if not text.strip():
+        raise ValueError("give a path, or remove the key")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises on an unknown user)
+
+
+def beside_file(path: Path, info: ValidationInfo) -> Path:
+    assert isinstance(info.context, Surroundings)
+    return Path(os.path.normpath(info.context.directory / path))
+
+
+def _distinct(items: tuple[str, ...]) -> tuple[str, ...]:
+    if repeated := [item for item, count in Counter(items).items() if count > 1]:
+        raise ValueError(f"{repeated[0]} is listed twice; remove one")
+    return items
+
+
+def _check_labels(entries: dict[str, Any]) -> dict[str, Any]:
+    why = "a name is 1 to 63 letters, digits, '.', '_' and '-', and starts with a letter or digit"
+    refuse({(name,): why for name in entries if not re.fullmatch(_LABEL, name)})
+    return entries
+
+
 def _check_version(version: Any) -> int:
     if str(version).isdecimal() and int(version) > _VERSION:
         raise ValueError(f"this warmfleet reads version {_VERSION}; upgrade it to use this file")
@@ -68,6 +120,11 @@ def _check_version(version: Any) -> int:
     return _VERSION
 
 
+DISTINCT = AfterValidator(_distinct)
+# For a mapping whose keys end up in headers, metric labels, file names and CSV.
+LABELLED = AfterValidator(_check_labels)
+Listen = Annotated[Address, parsed(parse_address)]
+NearbyPath = Annotated[Path, parsed(parse_path), AfterValidator(beside_file)]
 Duration = Annotated[float, parsed(parse_duration_s, "integer")]
 Version = Annotated[
     int,

@@ -2,15 +2,12 @@
 
 import re
 import shlex
-from collections import Counter
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from warmfleet.config.fields import Duration, Section, between, parsed, refuse
-
-_VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
+from warmfleet.config.fields import DISTINCT, VARIABLE, Duration, Section, between, parsed, refuse
 
 
 def _split_command(command: str) -> tuple[str, ...]:
@@ -20,7 +17,7 @@ def _split_command(command: str) -> tuple[str, ...]:
         raise ValueError(f"{str(error).lower()}; check its quotes and backslashes") from error
     if not words:
         raise ValueError("give the command that starts one replica")
-    if re.match(f"{_VARIABLE}=", words[0]):
+    if re.match(f"{VARIABLE}=", words[0]):
         raise ValueError(f"no shell reads the command; move {words[0]} to `env`")
     for word in words:
         if word in ("&&", "||", "|", "&", ";", ">", ">>", "<", "2>&1") and word in command.split():
@@ -48,12 +45,6 @@ def _parse_health_path(text: str) -> str:
     return text
 
 
-def _distinct(items: tuple[str, ...]) -> tuple[str, ...]:
-    if repeated := [item for item, count in Counter(items).items() if count > 1]:
-        raise ValueError(f"{repeated[0]} is listed twice; remove one")
-    return items
-
-
 class LocalSettings(Section):
     """Engine processes on this machine."""
 
@@ -65,9 +56,9 @@ class LocalSettings(Section):
         {}, examples=[{"CUDA_VISIBLE_DEVICES": "{device}"}]
     )
     """Variables added to the controller's own."""
-    devices: Annotated[
-        tuple[Annotated[str, parsed(str, "integer")], ...], AfterValidator(_distinct)
-    ] = Field((), examples=[["0,1", "2,3"]])
+    devices: Annotated[tuple[Annotated[str, parsed(str, "integer")], ...], DISTINCT] = Field(
+        (), examples=[["0,1", "2,3"]]
+    )
     """Each replica gets one entry to itself, as {device} in `command` or `env`."""
     health_path: Annotated[str, parsed(_parse_health_path)] = "/health"
     """Answers 200 when the replica can serve."""
@@ -84,7 +75,7 @@ class LocalSettings(Section):
     @classmethod
     def _names_are_variables(cls, env: dict[str, str]) -> dict[str, str]:
         why = "a variable's name is letters, digits and underscores"
-        refuse({(name,): why for name in env if not re.fullmatch(_VARIABLE, name)})
+        refuse({(name,): why for name in env if not re.fullmatch(VARIABLE, name)})
         return env
 
     @model_validator(mode="after")
@@ -104,8 +95,8 @@ class LocalSettings(Section):
 class StaticSettings(Section):
     """Engines that something else starts and stops."""
 
-    urls: Annotated[tuple[Annotated[str, parsed(_parse_url)], ...], AfterValidator(_distinct)] = (
-        Field(examples=[["http://127.0.0.1:8000"]])
+    urls: Annotated[tuple[Annotated[str, parsed(_parse_url)], ...], DISTINCT] = Field(
+        examples=[["http://127.0.0.1:8000"]]
     )
     """Each engine's scheme, host and port."""
 
@@ -136,3 +127,7 @@ class FleetSettings(Section):
         if (self.local is None) == (self.static is None):
             raise ValueError("needs exactly one of `local` (a `command`) and `static` (`urls`)")
         return self
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return self.local.devices if self.local else ()

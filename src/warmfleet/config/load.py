@@ -8,9 +8,10 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from warmfleet.config.document import read_document
+from warmfleet.config.fields import Surroundings
 from warmfleet.config.mistakes import describe_mistakes
 from warmfleet.config.profile import ProfileFile
-from warmfleet.config.settings import Settings, Surroundings
+from warmfleet.config.settings import Settings
 from warmfleet.core.profile import Profile
 from warmfleet.errors import InputError
 

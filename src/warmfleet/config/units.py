@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 _UNIT_MS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1_000, "ms": 1}
+_UNIT_BYTES = {"B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
+_UNIT_BYTES |= {"KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 _LONGEST_DAYS = 3_650
 _NUMBER = r"(?:\d{1,20}(?:\.\d{1,20})?|\.\d{1,20})"
 _TERM = re.compile(rf"({_NUMBER}) ?(ms|[dhms]) ?")
@@ -22,6 +24,14 @@ class Address:
     def collides_with(self, other: "Address") -> bool:
         hosts = {"127.0.0.1" if host == "localhost" else host for host in (self.host, other.host)}
         return self.port == other.port and (len(hosts) == 1 or "0.0.0.0" in hosts)
+
+    @property
+    def is_loopback(self) -> bool:
+        """A name other than localhost could resolve to anything."""
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
 
 
 def parse_duration_s(text: str) -> float:
@@ -40,6 +50,29 @@ def parse_duration_s(text: str) -> float:
     if seconds > _LONGEST_DAYS * 86_400:
         raise ValueError(f"a duration can be at most {_LONGEST_DAYS}d")
     return seconds
+
+
+def parse_size_bytes(text: str) -> int:
+    """The bytes in `512KiB`, `32MiB` or `1GB`."""
+    text = text.strip()
+    if re.fullmatch(_NUMBER, text):
+        raise ValueError(f"a size needs a unit, such as {text}B, {text}KiB or {text}MiB")
+    match = re.fullmatch(rf"({_NUMBER}) ?([A-Z]+)", text.upper())
+    if not match or match[2] not in _UNIT_BYTES:
+        raise ValueError("expected a size in B, KiB, MiB, GiB, kB, MB or GB, such as 32MiB")
+    return int(Decimal(match[1]) * _UNIT_BYTES[match[2]])
+
+
+def parse_percentage(text: str) -> float:
+    """The share, from 0 to 1, in `10%` or `0`."""
+    text = text.strip()
+    match = re.fullmatch(rf"({_NUMBER}) ?(%?)", text)
+    if not match or (number := Decimal(match[1])) > 100:
+        raise ValueError("expected a percentage from 0% to 100%, such as 10%")
+    if number and not match[2]:
+        meant = float(number * 100 if number < 1 else number)
+        raise ValueError(f"a percentage needs its sign; did you mean {meant:g}%?")
+    return float(number / 100)
 
 
 def parse_attainment(text: str) -> float:

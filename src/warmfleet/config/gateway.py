@@ -1,0 +1,280 @@
+"""`gateway`: who may ask for how much, and what happens to a request under overload."""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import Annotated, Self
+from urllib.parse import SplitResult, urlsplit
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from warmfleet.config.document import Place
+from warmfleet.config.fields import (
+    DISTINCT,
+    LABELLED,
+    Duration,
+    Listen,
+    NearbyPath,
+    Section,
+    between,
+    parsed,
+    refuse,
+    unknown,
+)
+from warmfleet.config.secret import Secret
+from warmfleet.config.units import Address, parse_size_bytes
+from warmfleet.core.policy import DEFAULT, HostedModel, Overflow, Policy, RequestClass, Tenant
+from warmfleet.errors import InputError
+
+_PRICED_TOKENS = 1_000_000
+
+
+def _split_url(text: str, schemes: Collection[str], example: str) -> SplitResult:
+    expected = f"expected a URL such as {example}"
+    try:
+        url = urlsplit(text)
+        has_address = url.hostname and url.port != 0
+    except ValueError:  # its message may quote a password
+        raise ValueError(expected) from None
+    if url.scheme not in schemes or not has_address or " " in text or not text.isprintable():
+        raise ValueError(expected)
+    return url
+
+
+def _parse_base_url(text: str) -> str:
+    url = _split_url(text, ("http", "https"), "https://api.example.com/v1")
+    if "@" in text:
+        raise ValueError("keep credentials out of the URL; use api_key: {env: NAME}")
+    if "?" in text or "#" in text:
+        raise ValueError(
+            "a base URL has no query or fragment; remove it, and use api_key for a key"
+        )
+    for route in ("/chat/completions", "/completions", "/embeddings", "/responses"):
+        if url.path.rstrip("/").endswith(route):
+            raise ValueError(f"give the base URL, without {route}")
+    return url.geturl().rstrip("/")
+
+
+def _parse_valkey_url(text: str) -> str:
+    url = _split_url(text, ("valkey", "valkeys", "redis", "rediss"), "valkey://127.0.0.1:6379")
+    if url.password is not None or "password=" in url.query:
+        raise ValueError("keep the password out of the URL; use password: {env: NAME}")
+    if (database := url.path.strip("/")) and not database.isdecimal():
+        raise ValueError("the path is a database's number, such as /0")
+    return url.geturl()
+
+
+def _check_size(size_bytes: int) -> int:
+    if not 2**10 <= size_bytes <= 2**40:
+        raise ValueError("must be from 1KiB to 1024GiB")
+    return size_bytes
+
+
+_Size = Annotated[int, parsed(parse_size_bytes), AfterValidator(_check_size)]
+
+
+class ValkeySettings(Section):
+    """The store through which several gateways share their limits."""
+
+    url: Annotated[str, parsed(_parse_valkey_url)] = Field(examples=["valkey://127.0.0.1:6379"])
+    """valkey:// or redis://, or valkeys:// or rediss:// for TLS."""
+    password: Secret | None = None
+
+
+class LimitSettings(Section):
+    """Past these, a gateway refuses at once."""
+
+    body_bytes: _Size = Field("32MiB", alias="body_size", validate_default=True)
+    """The largest request."""
+    connections: int = Field(10_000, ge=1, le=10**7)
+    """The most open connections from clients."""
+    queue: int = Field(10_000, ge=1, le=10**7)
+    """The most requests waiting for one pool."""
+    queue_bytes: _Size = Field("256MiB", alias="queue_size", validate_default=True)
+    """The most that their bodies may add up to."""
+
+
+class DegradeSettings(Section):
+    """How a request may be made cheaper under overload."""
+
+    max_tokens: int | None = Field(None, ge=1, le=10**9, examples=[256])
+    """A cap on its output."""
+    models: dict[str, str] = Field({}, examples=[{"chat": "chat-small"}])
+    """For a model, the smaller one that may answer in its place."""
+
+    @field_validator("models")
+    @classmethod
+    def _lead_elsewhere(cls, models: dict[str, str]) -> dict[str, str]:
+        why = "a model cannot stand in for itself; name a smaller one"
+        refuse({(model,): why for model, smaller in models.items() if model == smaller})
+        return models
+
+
+class ClassSettings(Section):
+    """How urgent a kind of request is, and what may become of it under overload."""
+
+    priority: int = Field(0, ge=-(10**6), le=10**6)
+    """Lower goes first."""
+    deadline_s: Annotated[Duration, between("1ms", "1d")] | None = Field(
+        None, alias="deadline", examples=["60s"]
+    )
+    """The longest wait for a first token. If absent, the model's objective sets it."""
+    degrade: DegradeSettings = Field(default_factory=DegradeSettings)
+    overflow: Annotated[tuple[str, ...], DISTINCT] = Field((), examples=[["hosted"]])
+    """Endpoints from gateway.overflow, in the order in which they are tried."""
+
+    def request_class(self, name: str) -> RequestClass:
+        return RequestClass(
+            name=name,
+            priority=self.priority,
+            deadline_s=self.deadline_s,
+            degraded_max_tokens=self.degrade.max_tokens,
+            smaller_models=self.degrade.models,
+            overflow=self.overflow,
+        )
+
+
+class TenantSettings(Section):
+    """A client, or a team of them."""
+
+    keys: tuple[Secret, ...] = Field((), examples=[[{"env": "SEARCH_KEY"}]])
+    """The API keys that identify it."""
+    request_class: str = Field(DEFAULT, alias="class")
+    """Its class, and the most urgent one that it may ask for."""
+    weight: float = Field(1, ge=0.001, le=10**6)
+    """Its share of the work when tenants compete."""
+    tokens_per_minute: float | None = Field(None, ge=1, examples=[600_000])
+    """A limit on its prompt and output tokens."""
+
+    def tenant(self, name: str) -> Tenant:
+        return Tenant(
+            name=name,
+            request_class=self.request_class,
+            weight=self.weight,
+            tokens_per_s=(self.tokens_per_minute or math.inf) / 60,
+        )
+
+
+class HostedModelSettings(Section):
+    """What an overflow endpoint serves in place of one model."""
+
+    name: str = Field(min_length=1, examples=["llama-70b"])
+    """The endpoint's name for it."""
+    prompt_price: float = Field(ge=0, examples=[0.6])
+    """For a million prompt tokens."""
+    output_price: float = Field(ge=0, examples=[0.8])
+    """For a million output tokens."""
+
+    def hosted(self) -> HostedModel:
+        return HostedModel(
+            name=self.name,
+            per_prompt_token=self.prompt_price / _PRICED_TOKENS,
+            per_output_token=self.output_price / _PRICED_TOKENS,
+        )
+
+
+class OverflowSettings(Section):
+    """An OpenAI-compatible endpoint that takes what the fleet cannot."""
+
+    url: Annotated[str, parsed(_parse_base_url)] = Field(examples=["https://api.example.com/v1"])
+    """A base URL, as OpenAI's client takes it."""
+    api_key: Secret | None = None
+    spend_per_day: float = Field(ge=0, examples=[50])
+    """The most to spend there in a calendar day in UTC."""
+    models: dict[str, HostedModelSettings] = Field(
+        min_length=1,
+        examples=[{"chat": {"name": "llama-70b", "prompt_price": 0.6, "output_price": 0.8}}],
+    )
+    """Under the name of each model that it stands in for."""
+
+    def overflow(self, name: str) -> Overflow:
+        models = {model: entry.hosted() for model, entry in self.models.items()}
+        return Overflow(name=name, spend_per_day=self.spend_per_day, models=models)
+
+
+class GatewaySettings(Section):
+    """An OpenAI-compatible address in front of the replicas."""
+
+    listen: Listen = Field("127.0.0.1:8080", validate_default=True)
+    """Where it takes requests."""
+    workers: int = Field(1, ge=0, le=256)
+    """1 is inside `warmfleet run`, more are its children, and 0 needs `warmfleet gateway`."""
+    valkey: ValkeySettings | None = Field(None, examples=[{"url": "valkey://127.0.0.1:6379"}])
+    allow_anonymous: bool = False
+    """Let in clients with no key, as the tenant `default`, despite keys or a public address."""
+    request_log: NearbyPath | None = Field(None, examples=["requests"])
+    """A folder for a log of requests, without their text, which `replay` reads."""
+    limits: LimitSettings = Field(default_factory=LimitSettings)
+    classes: Annotated[dict[str, ClassSettings], LABELLED] = Field(
+        {}, examples=[{"background": {"priority": 10}}]
+    )
+    """`default` always exists, and may be redefined."""
+    tenants: Annotated[dict[str, TenantSettings], LABELLED] = Field(
+        {}, examples=[{"search": {"keys": [{"env": "SEARCH_KEY"}]}}]
+    )
+    """`default` always exists, for clients without a key."""
+    overflow: Annotated[dict[str, OverflowSettings], LABELLED] = Field({})
+    """Endpoints that a class may send its excess to."""
+
+    @model_validator(mode="after")
+    def _hangs_together(self) -> Self:
+        refuse(dict(self._mistakes()))
+        return self
+
+    def _mistakes(self) -> Iterator[tuple[Place, str]]:
+        if self.workers > 1 and not self.valkey:
+            fix = 'add valkey: {url: "valkey://127.0.0.1:6379"}, or use workers: 1'
+            yield ("workers",), f"several workers share their limits through Valkey; {fix}"
+        if why := self._exposure(self.listen):
+            yield ("listen",), why
+        classes = {DEFAULT, *self.classes}
+        owners: dict[Secret, str] = {}
+        for name, tenant in self.tenants.items():
+            if tenant.request_class not in classes:
+                why = unknown("class", tenant.request_class, classes, "gateway.classes")
+                yield ("tenants", name, "class"), why
+            for at, key in enumerate(tenant.keys):
+                if (owner := owners.setdefault(key, name)) != name:
+                    why = f"tenant {owner} has the same key; give each tenant its own"
+                    yield ("tenants", name, "keys", at), why
+        for name, entry in self.classes.items():
+            for at, endpoint in enumerate(entry.overflow):
+                if endpoint not in self.overflow:
+                    why = unknown("endpoint", endpoint, self.overflow, "gateway.overflow")
+                    yield ("classes", name, "overflow", at), why
+
+    def unknown_models(self, models: Collection[str]) -> Iterator[tuple[Place, str]]:
+        """The places that name a model which is not among these."""
+        named: list[tuple[Place, str]] = []
+        for name, entry in self.classes.items():
+            for pair in entry.degrade.models.items():
+                named += [(("classes", name, "degrade", "models", pair[0]), each) for each in pair]
+        for name, endpoint in self.overflow.items():
+            named += [(("overflow", name, "models", model), model) for model in endpoint.models]
+        for place, model in named:
+            if model not in models:
+                yield place, unknown("model", model, models, "models")
+
+    def check_exposure(self, address: Address) -> None:
+        """Refuse to listen where strangers could use the fleet, unless that is intended."""
+        if why := self._exposure(address):
+            raise InputError(f"The gateway will not listen on {address}: {why}.")
+
+    def _exposure(self, address: Address) -> str | None:
+        has_keys = any(tenant.keys for tenant in self.tenants.values())
+        if address.is_loopback or has_keys or self.allow_anonymous:
+            return None
+        return (
+            "anyone who can reach this address could use the fleet; give a tenant `keys` under "
+            "gateway.tenants, set gateway.allow_anonymous: true, or listen on 127.0.0.1"
+        )
+
+    def policy(self) -> Policy:
+        return Policy(
+            classes={DEFAULT: RequestClass()}
+            | {name: entry.request_class(name) for name, entry in self.classes.items()},
+            tenants={DEFAULT: Tenant()}
+            | {name: entry.tenant(name) for name, entry in self.tenants.items()},
+            overflow={name: entry.overflow(name) for name, entry in self.overflow.items()},
+            most_waiting=self.limits.queue,
+            most_waiting_bytes=self.limits.queue_bytes,
+        )

@@ -1,0 +1,66 @@
+"""Where a key or password is kept. fleet.yaml never holds one, and loading it reads none."""
+
+import os
+import re
+from typing import Any
+
+from pydantic import Field, model_validator
+
+from warmfleet.config.fields import VARIABLE, NearbyPath, Section
+from warmfleet.errors import InputError
+
+_MOST_CHARACTERS = 8_000  # servers refuse a header line of about 8 KiB
+
+
+class Secret(Section):
+    """Where to read a secret: exactly one of these."""
+
+    env: str | None = Field(None, examples=["MY_KEY"])
+    """An environment variable."""
+    file: NearbyPath | None = Field(None, examples=["my.key"])
+    """A file that holds nothing else."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_a_source(cls, given: Any) -> Any:
+        # Whatever else was written here may be the secret itself, so none of it is repeated.
+        match given:
+            case {"env": str(name), **rest} if not rest:
+                if not re.fullmatch(VARIABLE, name):
+                    raise ValueError(
+                        "`env` takes a variable's name, with no $, as in {env: MY_KEY}"
+                    )
+                return given
+            case {"file": str(), **rest} if not rest:
+                return given
+            case dict():
+                raise ValueError("needs exactly one of {env: NAME} and {file: PATH}")
+        raise ValueError("keep the secret out of this file; write {env: NAME} or {file: PATH}")
+
+    def __str__(self) -> str:
+        return f"the file {self.file}" if self.file else f"the environment variable {self.env}"
+
+    def reveal(self) -> str:
+        """The secret as it is now, fit for an HTTP header."""
+        secret = self._read().strip()
+        if not secret:
+            raise InputError(f"The secret in {self} is empty; put the key or password there.")
+        if not (secret.isascii() and secret.isprintable() and len(secret) <= _MOST_CHARACTERS):
+            raise InputError(
+                f"The secret in {self} cannot go in an HTTP header; it must be one line of at "
+                f"most {_MOST_CHARACTERS:,} printable ASCII characters."
+            )
+        return secret
+
+    def _read(self) -> str:
+        if self.file is None:
+            if (text := os.environ.get(self.env or "")) is None:
+                raise InputError(f"A secret is missing: {self} is not set; export it.")
+            return text.removeprefix("\ufeff")
+        try:
+            with self.file.open(encoding="utf-8-sig", errors="replace") as file:
+                return file.read(2 * _MOST_CHARACTERS)
+        except OSError as error:
+            raise InputError(
+                f"The secret in {self} cannot be read: {error.strerror}; check the path."
+            ) from error
