@@ -1,5 +1,6 @@
-"""What the gateway reads of a client's request, and the shape of its own errors."""
+"""The gateway's routes, and the shape of its own errors."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,12 @@ from aiohttp import web
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 64
 
-_CHAT, _COMPLETIONS, _EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 RESPONSES = "/v1/responses"
-MODEL_ROUTES = (_CHAT, _COMPLETIONS, _EMBEDDINGS, RESPONSES)
+MODEL_ROUTES = (CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES)
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_LONGEST_RETRY_S = 86_400
 
 
 class ApiError(Exception):
@@ -24,10 +28,10 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.code = code
-        self._headers = headers
+        self.headers = headers or {}
 
     def as_response(self) -> web.Response:
-        return json_response({"error": self._fields()}, self.status, self._headers)
+        return json_response({"error": self._fields()}, self.status, self.headers)
 
     def as_event(self, route: str, sequence_number: int) -> bytes:
         """The last event of a stream whose status has already been sent."""
@@ -40,11 +44,18 @@ class ApiError(Exception):
 
     def _fields(self) -> dict[str, object]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _ERROR_TYPES.get(self.status, kind)
         return {"message": str(self), "type": kind, "param": None, "code": self.code}
 
 
+def retry_later(status: int, code: str, message: str, after_s: float) -> ApiError:
+    """Retry-After is in whole seconds. It is rounded up, so that the retry does not come early."""
+    whole_s = math.ceil(max(1, min(_LONGEST_RETRY_S, after_s)))
+    return ApiError(status, code, message, {"Retry-After": str(whole_s)})
+
+
 def unavailable(code: str, message: str) -> ApiError:
-    return ApiError(503, code, message, {"Retry-After": "5"})
+    return retry_later(503, code, message, 5)
 
 
 def json_response(
@@ -95,14 +106,14 @@ def read_call(route: str, body: bytes) -> Call:
         raise ApiError(400, "invalid_json", f"The request body is not JSON: {error}.") from error
 
     options = fields.stream_options or {}
-    streamed = bool(fields.stream) and route != _EMBEDDINGS
+    streamed = bool(fields.stream) and route != EMBEDDINGS
     hides_usage = streamed and route != RESPONSES and not options.get("include_usage")
     if hides_usage:
         asking = {"stream_options": options | {"include_usage": True}}
         body = msgspec.json.encode(split_object(body) | asking)
 
     cap = fields.max_completion_tokens or fields.max_output_tokens or fields.max_tokens
-    max_output_tokens = 0 if route == _EMBEDDINGS else _as_count(cap)
+    max_output_tokens = 0 if route == EMBEDDINGS else _as_count(cap)
     choices = _as_count(fields.n) or 1
     return Call(route, fields.model, body, streamed, hides_usage, choices, max_output_tokens)
 

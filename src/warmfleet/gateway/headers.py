@@ -1,30 +1,54 @@
-"""Which headers cross the gateway: the end-to-end ones (RFC 9110, section 7.6.1)."""
+"""Which headers cross the gateway.
+
+The end-to-end ones do (RFC 9110, section 7.6.1), except credentials and those that only the gateway
+may set. To and from a third party, only a few named ones do.
+"""
 
 from collections.abc import Sequence
 
 Headers = Sequence[tuple[bytes, bytes]]
 
+_OWN_PREFIX = b"x-warmfleet-"
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer"
     b" transfer-encoding upgrade content-length".split()
 )
-# The gateway sends the body whole and decompressed, and must be able to read the reply.
-_NOT_FOR_REPLICAS = _HOP_BY_HOP | set(
-    b"host expect content-type content-encoding accept-encoding".split()
+_CREDENTIALS = frozenset(
+    b"authorization cookie api-key x-api-key x-goog-api-key openai-organization"
+    b" openai-project".split()
 )
+# The gateway sends the body whole and decompressed, and must be able to read the reply.
+_FIXED_LINES = b"Content-Type: application/json\r\nAccept-Encoding: identity"
+_REWRITTEN = frozenset(b"host expect content-type content-encoding accept-encoding".split())
+
+_NOT_FOR_REPLICAS = _HOP_BY_HOP | _CREDENTIALS | _REWRITTEN | {b"x-vllm-priority"}
+_NOT_FOR_CLIENTS = _HOP_BY_HOP | {b"set-cookie", b"server-timing"}
 
 
 def for_replica(headers: Headers) -> bytes:
     """A client's headers as the lines of a request."""
-    lines = [b"%b: %b\r\n" % header for header in _without(_NOT_FOR_REPLICAS, headers)]
-    return b"Content-Type: application/json\r\nAccept-Encoding: identity\r\n" + b"".join(lines)
+    return _as_lines(_without(_NOT_FOR_REPLICAS, headers))
+
+
+def for_overflow(headers: Headers) -> bytes:
+    """The lines of a request to a third party, which learns nothing about the client."""
+    return _as_lines([header for header in headers if header[0].lower() == b"accept"])
+
+
+def authorization(key: str | None) -> bytes:
+    """The line that carries an upstream's own key; empty if it has none."""
+    return b"Authorization: Bearer %b\r\n" % key.encode() if key else b""
 
 
 def for_client(headers: Headers) -> list[tuple[str, str]]:
-    return [
-        (name.decode(), value.decode(errors="replace"))
-        for name, value in _without(_HOP_BY_HOP, headers)
-    ]
+    """A replica's headers as those of the response."""
+    return _as_text(_without(_NOT_FOR_CLIENTS, headers))
+
+
+def from_overflow(headers: Headers) -> list[tuple[str, str]]:
+    """The same for a hosted API, whose other headers name the operator's account and limits."""
+    kept = (b"content-type", b"cache-control")
+    return _as_text([header for header in headers if header[0].lower() in kept])
 
 
 def value_of(lowercase_name: bytes, headers: Headers) -> bytes:
@@ -33,6 +57,24 @@ def value_of(lowercase_name: bytes, headers: Headers) -> bytes:
 
 
 def _without(names: frozenset[bytes], headers: Headers) -> Headers:
-    listed = value_of(b"connection", headers).replace(b",", b" ").split()
-    dropped = names if names.issuperset(listed) else names.union(listed)
-    return [header for header in headers if header[0].lower() not in dropped]
+    kept = []
+    listed: list[bytes] = []  # what Connection declares to be hop-by-hop
+    for header in headers:
+        name = header[0].lower()
+        if name not in names:
+            if not name.startswith(_OWN_PREFIX):
+                kept.append(header)
+        elif name == b"connection":
+            listed += header[1].lower().replace(b",", b" ").split()
+    if names.issuperset(listed):
+        return kept
+    dropped = set(listed)
+    return [header for header in kept if header[0].lower() not in dropped]
+
+
+def _as_lines(headers: Headers) -> bytes:
+    return b"\r\n".join([_FIXED_LINES, *map(b": ".join, headers), b""])
+
+
+def _as_text(headers: Headers) -> list[tuple[str, str]]:
+    return [(name.decode(), value.decode("utf-8", "replace")) for name, value in headers]

@@ -19,6 +19,7 @@ MAX_EVENT_BYTES = 16 * 2**20
 class Reply:
     """What is known of a reply so far. Times count from the request's arrival."""
 
+    has_begun: bool = False  # an event has shown that the engine has read the prompt
     first_token_s: float | None = None  # reasoning included
     first_answer_s: float | None = None  # the first token that is not reasoning
     finished_s: float | None = None
@@ -65,6 +66,7 @@ class _Message(msgspec.Struct):
 
 _decode_message = msgspec.json.Decoder(_Message).decode
 _NO_DELTA = _Delta()
+_BEFORE_THE_PROMPT_IS_READ = ("response.created", "response.queued", "response.in_progress")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 # A quote inside a JSON string is escaped, so generated text cannot pass for one of these keys.
@@ -169,6 +171,7 @@ class EventReader:
             )
 
         reply = self._reply
+        reply.has_begun = reply.has_begun or _shows_a_start(message)
         reply.token_events += thinks or answers
         if (thinks or answers) and reply.first_token_s is None:
             reply.first_token_s = elapsed_s
@@ -184,6 +187,13 @@ def _parse(data: bytes | bytearray) -> _Message | None:
         return _decode_message(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
+
+
+def _shows_a_start(message: _Message) -> bool:
+    kind = message.type or ""
+    return bool(message.choices) or (
+        kind.startswith("response.") and kind not in _BEFORE_THE_PROMPT_IS_READ
+    )
 
 
 def _note_ending(message: _Message, reply: Reply) -> None:

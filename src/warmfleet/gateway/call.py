@@ -1,0 +1,180 @@
+"""What the gateway reads of a client's request, and the few things that it changes.
+
+A body is split into its top-level fields. Their values are never written anew, so whatever the
+gateway does not change reaches the engine byte for byte.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Raw
+
+from warmfleet.gateway.api import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, ApiError, split_object
+from warmfleet.gateway.prompts import PromptSize, measure
+
+MAX_NESTING = 64
+MAX_FIELDS = 1000  # at the top level
+
+_NULL = Raw(b"null")
+
+# The fields that limit a route's output. Every engine reads the first.
+_OUTPUT_LIMITS = {
+    CHAT: ("max_tokens", "max_completion_tokens"),
+    COMPLETIONS: ("max_tokens",),
+    RESPONSES: ("max_output_tokens",),
+}
+_PROBES: dict[str, dict[str, object]] = {
+    CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
+    EMBEDDINGS: {"input": "Hi"},
+    RESPONSES: {"input": "Hi", "max_output_tokens": 1, "store": False},
+}
+
+
+@dataclass(slots=True)
+class Call:
+    """A client's request, ready to be sent to a replica."""
+
+    route: str
+    model: str
+    body: bytes
+    streamed: bool
+    hides_usage: bool  # the gateway asked for usage and the client did not
+    choices: int  # for each prompt
+    max_output_tokens: int | None  # of one choice
+    prompt: PromptSize
+
+    def for_model(self, name: str) -> "Call":
+        fields = split_object(self.body)
+        prompt = measure(self.route, name, fields)  # its blocks depend on the model
+        return replace(self, model=name, body=_changed(fields, {"model": name}), prompt=prompt)
+
+    def capped(self, max_tokens: int) -> "Call | None":
+        """The same request with a shorter answer; None if it asks for no more as it is."""
+        if self.route == EMBEDDINGS:
+            return None
+        fields = split_object(self.body)
+        names = _OUTPUT_LIMITS[self.route]
+        limits = _limits(fields, names) or {names[0]: None}
+        limits |= _limits(fields, ("min_tokens", "n_predict"))  # llama.cpp prefers n_predict
+        over = [name for name, limit in limits.items() if limit is None or limit > max_tokens]
+        if not over:
+            return None
+        body = _changed(fields, dict.fromkeys(over, max_tokens))
+        most = _most_output_tokens(self.route, split_object(body))
+        return replace(self, body=body, max_output_tokens=most)
+
+
+def read_call(route: str, body: bytes) -> Call:
+    """Raises ApiError if the gateway cannot tell what is asked of it."""
+    if _is_too_deep(body):
+        message = f"The request body is nested more than {MAX_NESTING} levels deep."
+        raise ApiError(400, "nested_too_deep", message)
+    try:
+        if not body.isascii():
+            body.decode()  # the parser does not check what it skips
+        fields, repeats = _split(body)
+        asked = _decode_asked(_encode({name: fields[name] for name in _ASKED if name in fields}))
+    except msgspec.ValidationError as error:
+        raise ApiError(400, "invalid_field", f"The request is not valid: {error}.") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(400, "invalid_json", f"The request body is not JSON: {error}.") from error
+
+    options = asked.stream_options
+    streamed = bool(asked.stream) and route != EMBEDDINGS
+    hides_usage = streamed and route != RESPONSES and not (options and options.include_usage)
+    had_priority = fields.pop("priority", None) is not None  # vLLM and SGLang would obey it
+    if hides_usage:
+        given = _split(fields["stream_options"])[0] if options else {}
+        body = _changed(fields, {"stream_options": {**given, "include_usage": True}})
+    elif had_priority or repeats:
+        body = _encode(fields)
+
+    choices = (_count(fields["n"]) if "n" in fields else None) or 1
+    most = _most_output_tokens(route, fields)
+    prompt = measure(route, asked.model, fields)
+    return Call(route, asked.model, body, streamed, hides_usage, choices, most, prompt)
+
+
+def probe_body(route: str, model: str) -> bytes:
+    """The least that makes a replica read a prompt and answer."""
+    return _encode({"model": model} | _PROBES[route])
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class _Asked(msgspec.Struct):
+    """The fields that must be right. Whether the others are is for the engine to say."""
+
+    model: str
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+
+_ASKED = _Asked.__struct_fields__
+_ANY_OBJECT = dict[object, Raw]  # with keys of this type, the decoder shows each to a hook
+_decode_asked = msgspec.json.Decoder(_Asked).decode
+_encode = msgspec.json.Encoder().encode
+
+
+def _split(json: bytes | Raw) -> tuple[dict[str, Raw], bool]:
+    """An object's fields, and whether it repeats a name.
+
+    Of a repeated name the last counts. Parsers differ in that, so an engine is sent only the last.
+    """
+    names = 0
+
+    def count(_: type, name: str) -> str:
+        nonlocal names
+        names += 1
+        if names > MAX_FIELDS:
+            raise ApiError(400, "too_many_fields", f"The request has over {MAX_FIELDS:,} fields.")
+        return name
+
+    fields: dict[Any, Raw] = msgspec.json.Decoder(_ANY_OBJECT, dec_hook=count).decode(json)
+    return fields, names > len(fields)
+
+
+def _changed(fields: Mapping[str, Raw], changes: Mapping[str, object]) -> bytes:
+    """The changes go last, where they win even with a parser that takes `MODEL` for `model`."""
+    return _encode({name: raw for name, raw in fields.items() if name not in changes} | {**changes})
+
+
+def _most_output_tokens(route: str, fields: Mapping[str, Raw]) -> int | None:
+    """Of several limits the highest, since engines differ in which they prefer."""
+    if route == EMBEDDINGS:
+        return 0
+    most = None
+    for limit in _limits(fields, _OUTPUT_LIMITS[route]).values():
+        if limit is None:
+            return None
+        most = max(limit, most or 0)
+    return most
+
+
+def _limits(fields: Mapping[str, Raw], names: tuple[str, ...]) -> dict[str, int | None]:
+    """Those that are set. One that is no count, such as llama.cpp's -1, is None: no limit."""
+    return {name: _count(fields[name]) for name in names if fields.get(name, _NULL) != _NULL}
+
+
+def _count(raw: Raw) -> int | None:
+    return int(text) if len(raw) < 10 and (text := bytes(raw)).isdigit() else None
+
+
+_DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")  # as int8: +1, -1, and 0
+_OTHER_BYTES = bytes(set(range(256)) - set(b'[{]}"'))
+
+
+def _is_too_deep(body: bytes) -> bool:
+    if body.count(b"{") + body.count(b"[") <= MAX_NESTING:
+        return False
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    steps = np.frombuffer(unescaped.translate(_DEPTH_STEPS, _OTHER_BYTES), np.int8)
+    in_string = np.logical_xor.accumulate(steps == 0)
+    # Depth moves by one, so it passes the limit before int8 can wrap.
+    return bool(steps[~in_string].cumsum(dtype=np.int8).max(initial=0) > MAX_NESTING)

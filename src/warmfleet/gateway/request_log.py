@@ -1,0 +1,114 @@
+"""A line for each request that ended, with no text and no keys, in files that `replay` reads."""
+
+import asyncio
+import logging
+import os
+import secrets
+import tempfile
+from collections import defaultdict
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from warmfleet.errors import InputError
+
+MAX_UNWRITTEN_BYTES = 16 * 2**20
+_DAY_S = 86_400
+
+_log = logging.getLogger(__name__)
+
+
+class Entry(msgspec.Struct, kw_only=True, gc=False):
+    timestamp: float  # of the arrival, in Unix seconds
+    model: str
+    version: str = ""
+    tenant: str
+    priority: str  # the name of the class
+    prompt_tokens: int
+    output_tokens: int
+    estimated: bool = False  # the tokens are the gateway's guess, as for a request that was shed
+    hash_ids: tuple[int, ...] = ()
+    outcome: str
+    step: str = ""  # or degraded, overflowed, shed
+    status: int
+    replica: str | None = None
+    queue_s: float | None = None
+    ttft_s: float | None = None
+    latency_s: float | None = None
+
+
+_encode_into = msgspec.json.Encoder().encode_into
+
+
+class RequestLog:
+    """Writes in a thread, to files of its own, so that no two workers share one.
+
+    Lines are in the order in which requests ended, in the file of the UTC day of their arrival.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise InputError(
+                f"{folder}: cannot write the request log there ({error.strerror}). "
+                "Set gateway.request_log to a folder that this user may write to."
+            ) from error
+        self.dropped = 0  # entries
+        self._folder = folder
+        self._writer_id = secrets.token_hex(4)  # in containers, every gateway has the same pid
+        self._lines: defaultdict[int, bytearray] = defaultdict(bytearray)  # by day
+        self._unwritten_bytes = 0
+        self._writing: asyncio.Task[None] | None = None
+
+    def add(self, entry: Entry) -> None:
+        if self._unwritten_bytes >= MAX_UNWRITTEN_BYTES:
+            self._drop(1, "the disk does not keep up")
+            return
+        lines = self._lines[int(entry.timestamp // _DAY_S)]
+        before = len(lines)
+        _encode_into(entry, lines, before)
+        lines += b"\n"
+        self._unwritten_bytes += len(lines) - before
+
+    async def flush(self) -> None:
+        """Start to write what has been added, unless a write is under way. It does not wait."""
+        if self._lines and (self._writing is None or self._writing.done()):
+            self._writing = asyncio.create_task(self._write())
+
+    async def close(self) -> None:
+        """Wait until all that has been added is written."""
+        if self._writing:
+            await self._writing
+        await self._write()
+
+    async def _write(self) -> None:
+        for day in list(self._lines):
+            lines = self._lines.pop(day)
+            date = datetime.fromtimestamp(day * _DAY_S, UTC).date()
+            path = self._folder / f"{date}.{self._writer_id}.jsonl"
+            try:
+                await asyncio.to_thread(_append, path, lines)
+            except OSError as error:
+                self._drop(lines.count(b"\n"), error.strerror)
+            self._unwritten_bytes -= len(lines)
+
+    def _drop(self, entries: int, why: str | None) -> None:
+        if not self.dropped:
+            _log.warning("%s: the request log is losing entries: %s", self._folder, why)
+        self.dropped += entries
+
+
+def _append(path: Path, lines: bytearray) -> None:
+    """All of the lines or none: half a line on a full disk would spoil the file for its reader."""
+    with open(path, "ab", 0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        size = file.tell()
+        try:
+            rest = memoryview(lines)
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError:
+            file.truncate(size)
+            raise
