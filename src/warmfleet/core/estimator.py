@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from warmfleet.core.activity import Activity, GatewayActivity
+from warmfleet.core.allowance import Allowance, allowance_for
 from warmfleet.core.capacity import Capacity
 from warmfleet.core.demand import RecentLengths
 from warmfleet.core.engine_limits import EngineLimits
@@ -25,6 +26,7 @@ from warmfleet.core.readings import (
 _WINDOW_S, _WINDOW_STEPS = 10.0, 300
 _SETTLED_WINDOWS, _SETTLED_LENGTH = 100, 4  # once there are so many, they are so much longer
 _REFIT_TICKS = 60
+_RETRY_LIMIT_TICKS = 240
 _MIX_SHIFT = 0.15
 BEYOND_SEEN = 2.0  # without a prior, trust the fit up to this multiple of the load seen
 
@@ -49,7 +51,8 @@ class Estimator:
         self.work_error: float | None = None  # relative; None while only the prior is known
         self.context_tokens = 0.0
         self._window: tuple[tuple[str, ...], Floats, Floats] | None = None
-        self._ticks_since_fit = 0
+        self._ticks = self._ticks_since_fit = 0
+        self._allowed: tuple[tuple[int, int, int], Capacity | None, Allowance] | None = None
         self._fitted_on: tuple[int, int | None, float, float] | None = None
         self._refit()
 
@@ -59,6 +62,7 @@ class Estimator:
             self._known.limits.observe(engines)
         if engines and self.context_tokens:
             self._learn(engines)
+        self._ticks += 1
         self._ticks_since_fit += 1
         if self._is_outdated():
             self._refit()
@@ -140,6 +144,18 @@ class Estimator:
         self.capacity = Capacity(
             profile, mix, self._pool.objective, load_limit, was_attainable=was_attainable
         )
+
+    def allowance(self) -> Allowance:
+        """What a gateway may put on each replica."""
+        known = self._known.limits
+        sequences, batch_tokens, kv_tokens = known.as_profile_limits(self._pool.profile)
+        # A gateway that always kept to an inferred limit would never find that it has been raised.
+        if known.max_sequences and not self._pool.profile:
+            sequences += self._ticks % _RETRY_LIMIT_TICKS < 2
+        limits = sequences, batch_tokens, kv_tokens
+        if not self._allowed or self._allowed[:2] != (limits, self.capacity):
+            self._allowed = limits, self.capacity, allowance_for(self._pool, limits, self.capacity)
+        return self._allowed[2]
 
     def untried_below(self, rate: float, ready: int) -> int:
         """The fewest replicas that would each run no more requests at once than one has before.

@@ -36,4 +36,8 @@ class Profile:
     def work_s(self, prompt_tokens: float, output_tokens: float) -> float:
         """The replica-seconds that one request adds to the steps it takes part in."""
         context_tokens = output_tokens * (prompt_tokens + output_tokens / 2)
-        return self.step_s(prompt_tokens, output_tokens, context_tokens) - self.base_s
+        return step_s(self, prompt_tokens, output_tokens, context_tokens) - self.base_s
+
+
+# Rules that the replay compiles call these as functions, since its records have no methods.
+step_s, work_s = Profile.step_s, Profile.work_s

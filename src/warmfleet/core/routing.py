@@ -1,16 +1,56 @@
-"""Which replica takes a request. The gateway calls this source, and the replay compiles it."""
+"""Which replica takes a request, and when. The gateway calls this source; the replay compiles it.
 
-from typing import Protocol
+A replica is kept full but is never given a backlog, which would wait where no one can reorder it
+or move it. It has room while all of these hold:
+
+- It has a free slot and enough KV cache. A new replica's slots open one by one.
+- Its steps stay short enough. Decoding takes its part of each step, and prompts get what is left,
+  so a prompt is a *debt* that the replica pays off at that rate.
+- It has read the prompts that it was sent. This needs no profile, and so catches a wrong one.
+
+Only the gateway's own counts are used: an engine's metrics are seconds old at best.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from warmfleet.core.allowance import Allowance
+from warmfleet.core.profile import step_s
+from warmfleet.core.tickets import Ticket
+
+NO_REPLICA = -1
+_UNREAD_STEPS = 1.5  # the prompts of the current step, and a start on the next
+_KV_USED = 0.93  # answers are of uneven length, and a full cache evicts
+_FIRST_SLOTS = 1 / 8
+_LEAST_READING = 0.02
+
+_Item_co = TypeVar("_Item_co", covariant=True)
 
 
-class Counts(Protocol):
+class Row(Protocol[_Item_co]):
     """A list in the gateway, an array in the replay."""
 
-    def __getitem__(self, index: int, /) -> int: ...
+    def __getitem__(self, index: int, /) -> _Item_co: ...
 
 
-def least_loaded(in_flight: Counts, count: int, turn: int) -> int:
-    """The index of the fewest requests among the first `count` replicas.
+@dataclass(slots=True, eq=False, kw_only=True)
+class Load:
+    """What one gateway has put on one replica."""
+
+    ready_s: float = -math.inf  # when its ramp began
+    share: float = 1.0  # of the replica; other gateways have the rest
+    slots: int = 2**31  # that go with the share
+    sequences: int = 0
+    context_tokens: int = 0
+    cached_tokens: int = 0  # of those, shared with other requests and so held only once
+    unread_tokens: int = 0
+    debt_s: float = 0.0
+    debt_at_s: float = 0.0
+
+
+def least_loaded(in_flight: Row[int], count: int, turn: int) -> int:
+    """A plain balancer: the index of the fewest requests among the first `count` replicas.
 
     Ties go to the first at or after `turn`, so that a caller who counts its requests spreads
     light traffic instead of piling it on one replica.
@@ -22,3 +62,122 @@ def least_loaded(in_flight: Counts, count: int, turn: int) -> int:
         if in_flight[index] < fewest:
             best, fewest = index, in_flight[index]
     return best
+
+
+def choose(
+    allowance: Allowance,
+    ticket: Ticket,
+    loads: Row[Load],
+    cached_tokens: Row[int],
+    penalties_s: Row[float],
+    count: int,
+    turn: int,
+    now_s: float,
+) -> tuple[int, float]:
+    """Of the replicas with room, the one where the request adds least latency.
+
+    With NO_REPLICA comes the time when one will have room, which is infinite if that waits on a
+    reply. An infinite penalty rules a replica out. Ties go as in `least_loaded`.
+    """
+    best, least_s, soonest_s = NO_REPLICA, math.inf, math.inf
+    for offset in range(count):
+        index = (turn + offset) % count
+        load, cached = loads[index], cached_tokens[index]
+        cost_s = penalties_s[index] + added_latency_s(allowance, load, ticket, cached)
+        if cost_s < least_s:
+            room_s = room_at_s(allowance, load, ticket, cached)
+            if room_s <= now_s:
+                best, least_s = index, cost_s
+            soonest_s = min(soonest_s, room_s)
+    return best, soonest_s
+
+
+def added_latency_s(allowance: Allowance, load: Load, ticket: Ticket, cached_tokens: int) -> float:
+    """The request's own time on a replica, and the time that it costs those already there."""
+    context_tokens = ticket.output_tokens * ticket.context_tokens / ticket.sequences
+    prompt_tokens = ticket.prompt_tokens - cached_tokens
+    work_s = step_s(allowance, prompt_tokens, ticket.output_tokens, context_tokens)
+    steps = ticket.output_tokens / ticket.sequences
+    others_s = step_s(
+        allowance, load.unread_tokens, steps * load.sequences, steps * load.context_tokens
+    )
+    return work_s + (others_s + (work_s - allowance.base_s) * load.sequences) / load.share
+
+
+def room_at_s(allowance: Allowance, load: Load, ticket: Ticket, cached_tokens: int) -> float:
+    """When a replica will have room, if no request ends before then.
+
+    A cached prefix may jump as much of a backlog as it saves work: its first token is no later
+    than it would be elsewhere. Beyond that, affinity yields to load.
+    """
+    slots = min(load.slots, allowance.max_sequences)
+    if load.sequences >= slots:
+        return math.inf
+    if load.sequences == 0:
+        return -math.inf
+    context_tokens = load.context_tokens + ticket.context_tokens
+    kv_tokens = context_tokens - load.cached_tokens - cached_tokens
+    unread_tokens = load.unread_tokens - cached_tokens
+    decoding_s = _decoding_s(allowance, load, load.sequences + 1, context_tokens)
+    if (
+        kv_tokens > load.share * _KV_USED * allowance.kv_tokens
+        or unread_tokens >= load.share * _UNREAD_STEPS * allowance.max_batch_tokens
+        or decoding_s > allowance.step_limit_s
+    ):
+        return math.inf
+    opened = ((load.sequences + 1) / slots - _FIRST_SLOTS) / (1 - _FIRST_SLOTS)
+    saved_s = allowance.per_prompt_token_s * cached_tokens / load.share
+    paid_s = (load.debt_s - allowance.burst_s - saved_s) / _reading_share(allowance, load)
+    return max(load.ready_s + opened * allowance.ramp_s, load.debt_at_s + paid_s)
+
+
+def note_sent(
+    allowance: Allowance, load: Load, ticket: Ticket, cached_tokens: int, now_s: float
+) -> None:
+    _pay_debt(allowance, load, now_s)
+    prompt_tokens = ticket.prompt_tokens - cached_tokens
+    ticket.sent_s, ticket.cached_tokens = now_s, cached_tokens
+    ticket.unread_tokens = prompt_tokens if ticket.is_streamed else 0
+    load.debt_s += allowance.per_prompt_token_s * prompt_tokens / load.share
+    load.sequences += ticket.sequences
+    load.context_tokens += ticket.context_tokens
+    load.cached_tokens += cached_tokens
+    load.unread_tokens += ticket.unread_tokens
+
+
+def note_first_token(allowance: Allowance, load: Load, ticket: Ticket, now_s: float) -> None:
+    # A prompt cannot have cost more than the time that it took, whatever the profile says.
+    charged_s = allowance.per_prompt_token_s * ticket.unread_tokens
+    load.debt_s = max(load.debt_s - max(charged_s - (now_s - ticket.sent_s), 0) / load.share, 0)
+    load.unread_tokens -= ticket.unread_tokens
+    ticket.unread_tokens = 0
+
+
+def note_ended(allowance: Allowance, load: Load, ticket: Ticket, now_s: float) -> None:
+    note_first_token(allowance, load, ticket, now_s)
+    _pay_debt(allowance, load, now_s)
+    load.sequences -= ticket.sequences
+    load.context_tokens -= ticket.context_tokens
+    load.cached_tokens -= ticket.cached_tokens
+    if load.sequences == 0:
+        load.debt_s = 0.0
+
+
+def _decoding_s(allowance: Allowance, load: Load, sequences: int, context_tokens: int) -> float:
+    """A step without prompts, if the other gateways fill their shares as this one does."""
+    return step_s(allowance, 0, sequences / load.share, context_tokens / load.share)
+
+
+def _reading_share(allowance: Allowance, load: Load) -> float:
+    """The share of its time that a replica can spend on prompts."""
+    decoding_s = _decoding_s(allowance, load, load.sequences, load.context_tokens)
+    spare_tokens = max(allowance.max_batch_tokens - load.sequences / load.share, 1)
+    fullest_s = decoding_s + allowance.per_prompt_token_s * spare_tokens
+    return max(1 - decoding_s / min(fullest_s, allowance.step_limit_s), _LEAST_READING)
+
+
+def _pay_debt(allowance: Allowance, load: Load, now_s: float) -> None:
+    if load.debt_s > 0:
+        paid_s = _reading_share(allowance, load) * (now_s - load.debt_at_s)
+        load.debt_s = max(load.debt_s - paid_s, 0)
+    load.debt_at_s = now_s

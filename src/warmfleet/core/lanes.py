@@ -1,0 +1,115 @@
+"""Who goes next, and who may wait. The gateway calls this source; the replay compiles it.
+
+A *lane* holds the waiting requests of one tenant at one priority, the most urgent first. Lanes of
+one priority share by work (start-time fair queueing): each has a *virtual time*, the work that it
+has been served divided by its weight, and the lane that is furthest behind goes next.
+"""
+
+import math
+from dataclasses import dataclass
+
+from warmfleet.core.tickets import Ticket
+
+_RATE_MEMORY_S = 10.0
+_RATE_PRIOR_S = 1.0  # the fleet's own rate counts as this much experience
+_OUTPUT_MEMORY = 256  # requests
+_PLANNED_WAIT = 0.9  # of a request's patience, so that few are accepted only to expire
+_PRESSED_WAIT = 0.3  # of its patience
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Lane:
+    priority: int
+    weight: float
+    virtual_s: float = 0.0
+    waiting: int = 0
+    queued_s: float = 0.0  # the work of those waiting
+    # Both fade. Their ratio is how fast the lane moves, after all that goes ahead of it.
+    drained_s: float = 0.0
+    backed_up_s: float = 0.0
+    noted_s: float = 0.0
+    # Of answers that were whole, and that no overload had capped.
+    output_tokens: float = 0.0
+    answers: float = 0.0
+
+
+def expected_output_tokens(lane: Lane, usual_tokens: float) -> float:
+    while lane.answers > _OUTPUT_MEMORY:
+        lane.output_tokens /= 2
+        lane.answers /= 2
+    return (lane.output_tokens + usual_tokens) / (lane.answers + 1)
+
+
+def note_answer(lane: Lane, output_tokens: float) -> None:
+    lane.output_tokens += output_tokens
+    lane.answers += 1
+
+
+def expected_wait_s(lane: Lane, higher_work_s: float, work_per_s: float, now_s: float) -> float:
+    """For a request that joins now. `higher_work_s` is what waits at a higher priority."""
+    _note_time(lane, now_s)
+    rate = (lane.drained_s + _RATE_PRIOR_S * work_per_s) / (lane.backed_up_s + _RATE_PRIOR_S)
+    return max(lane.queued_s / rate, (higher_work_s + lane.queued_s) / work_per_s)
+
+
+def is_in_time(ticket: Ticket, wait_s: float, now_s: float) -> bool:
+    return wait_s <= _PLANNED_WAIT * (ticket.latest_start_s - now_s)
+
+
+def is_pressed(ticket: Ticket, wait_s: float, now_s: float) -> bool:
+    """Whether the queue is long enough for answers to be capped. That comes before any refusal."""
+    return wait_s > _PRESSED_WAIT * (ticket.latest_start_s - now_s)
+
+
+def goes_before(lane: Lane, head: Ticket, other: Lane, other_head: Ticket) -> bool:
+    if lane.priority != other.priority:
+        return lane.priority < other.priority
+    if lane.virtual_s != other.virtual_s:
+        return lane.virtual_s < other.virtual_s
+    return head.latest_start_s < other_head.latest_start_s
+
+
+def yields_before(lane: Lane, other: Lane) -> bool:
+    """Which of two lanes loses a request when the queue is full."""
+    if lane.priority != other.priority:
+        return lane.priority > other.priority
+    return lane.queued_s / lane.weight > other.queued_s / other.weight
+
+
+def catch_up(lane: Lane, clock_s: float) -> None:
+    """A lane saves no credit while it is idle. `clock_s` is the last served of its priority."""
+    lane.virtual_s = max(lane.virtual_s, clock_s)
+
+
+def charge(lane: Lane, work_s: float) -> None:
+    """For the estimate when a request is sent, and for its error when the request ends."""
+    lane.virtual_s += work_s / lane.weight
+
+
+def note_joined(lane: Lane, ticket: Ticket, now_s: float) -> None:
+    _note_time(lane, now_s)
+    lane.waiting += 1
+    lane.queued_s += ticket.work_s
+
+
+def note_left(lane: Lane, ticket: Ticket, is_sent: bool, now_s: float) -> None:
+    _note_time(lane, now_s)
+    lane.waiting -= 1
+    lane.queued_s = lane.queued_s - ticket.work_s if lane.waiting else 0.0
+    if is_sent:
+        lane.drained_s += ticket.work_s
+
+
+def forget_speed(lane: Lane, now_s: float) -> None:
+    """How fast a lane moved says nothing once the fleet has grown."""
+    lane.drained_s = lane.backed_up_s = 0.0
+    lane.noted_s = now_s
+
+
+def _note_time(lane: Lane, now_s: float) -> None:
+    kept = math.exp(min(lane.noted_s - now_s, 0) / _RATE_MEMORY_S)
+    lane.drained_s *= kept
+    lane.backed_up_s *= kept
+    if lane.waiting:
+        lane.backed_up_s += (1 - kept) * _RATE_MEMORY_S
+    lane.noted_s = now_s
