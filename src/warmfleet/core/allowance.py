@@ -83,5 +83,4 @@ def _paced(allowance: Allowance, capacity: Capacity, replicas: int) -> Allowance
 
 
 def _quantile(lengths: Lengths, share: float) -> float:
-    index = np.searchsorted(lengths.shares.cumsum(), share)
-    return float(lengths.tokens[min(index, len(lengths.tokens) - 1)])
+    return float(np.interp(share, lengths.shares.cumsum(), lengths.tokens))

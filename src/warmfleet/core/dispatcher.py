@@ -3,8 +3,8 @@
 The rules are in `tickets`, `lanes` and `routing`; this holds their state and calls them in order.
 The replay has a compiled twin, and a test holds the two equal.
 
-A priced request is `offer`ed, and then waits until `advance` returns it, sent or dropped, unless it is
-`withdraw`n. One that was sent is `finish`ed once. Call `advance` after each of these, and at
+A priced request is `offer`ed, and then waits until `advance` returns it, sent or dropped, unless it
+is `withdraw`n. One that was sent is `finish`ed once. Call `advance` after each of these, and at
 `wake_s`.
 """
 

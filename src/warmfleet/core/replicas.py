@@ -28,6 +28,14 @@ class Resize:
     drain: tuple[str, ...] = ()
 
 
+def ready_in_s(replicas: Sequence[Replica], start_s: float, tick_s: float, now_s: float) -> float:
+    """The expected wait of a request that finds no replica. At zero, the next tick orders one."""
+    if all(replica.state is ReplicaState.DRAINING for replica in replicas):
+        return tick_s if replicas else tick_s + start_s
+    orders_s = [each.ordered_at_s for each in replicas if each.state is ReplicaState.STARTING]
+    return max(min(orders_s, default=now_s - start_s) + start_s - now_s, tick_s)
+
+
 def plan_resize(
     replicas: Sequence[Replica], in_flight: Mapping[str, float], desired: int
 ) -> Resize:
