@@ -4,7 +4,7 @@ import numpy as np
 
 from warmfleet.core.objective import Objective
 from warmfleet.core.pool import Pool
-from warmfleet.core.profile import Profile
+from warmfleet.core.profile import Profile, work_s
 from warmfleet.replay.fleet import ModelledFleet
 from warmfleet.traffic.generate import log_normal_tokens
 from warmfleet.traffic.trace import Requests
@@ -35,7 +35,7 @@ def poisson(rate, count, pairs, seed=0):
 
 def true_capacity(profile, objective, pairs, replicas=1, count=100_000):
     """The highest rate a replica, found by bisection, at which the objective is attained."""
-    low, high = 0, 1 / profile.work_s(*np.array(pairs, float)).mean()
+    low, high = 0, 1 / work_s(profile, *np.array(pairs, float)).mean()
     for _ in range(8):
         rate = (low + high) / 2
         requests = poisson(rate * replicas, count, pairs)

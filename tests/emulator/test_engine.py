@@ -93,3 +93,31 @@ def test_every_job_finishes_and_no_limit_is_passed(lengths, sequences, batch_tok
         assert engine.kv_used_tokens + len(step.emitting) <= kv_tokens
         engine.end_step(step)
     assert [job.generated for job in jobs] == [output for _, output in lengths]
+
+
+def prefills(jobs, **limits):
+    """The prompt tokens computed for each job, when they run one after another."""
+    engine = Engine(replace(PROFILE, **limits), block_tokens=10)
+    for job in jobs:
+        engine.add(job)
+        yield sum(step.tokens for step in run(engine))
+
+
+def test_only_the_leading_blocks_in_the_cache_are_free_and_never_the_last_token():
+    jobs = [Job(30, 1, blocks) for blocks in [(1, 2, 3), (1, 2, 4), (5, 2, 3), (1, 2, 3), ()]]
+    assert list(prefills(jobs)) == [30, 10, 30, 1, 30]
+    assert [job.cached_tokens for job in jobs] == [0, 20, 0, 29, 0]
+
+
+def test_the_prefix_cache_is_the_size_of_the_kv_cache_and_forgets_the_least_recent():
+    a, b, c = (1, 2), (3, 4), (5, 6)
+    jobs = [Job(25, 1, blocks) for blocks in (a, b, a, c, a, b)]
+    assert list(prefills(jobs, kv_tokens=40)) == [25, 25, 5, 25, 5, 25]
+
+
+def test_an_evicted_job_finds_its_own_prefix_but_reports_its_first_hit():
+    engine = Engine(replace(PROFILE, kv_tokens=24), block_tokens=4)
+    engine.add(Job(10, 4, (1, 2)))
+    engine.add(new := Job(10, 4, (3, 4)))
+    assert [step.tokens for step in run(engine)] == [20, 2, 1, 1, 12 - 8, 1]
+    assert new.cached_tokens == 0

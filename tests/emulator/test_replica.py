@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from warmfleet.core.profile import Profile
+from warmfleet.emulator.adapters import LOAD_S
 from warmfleet.emulator.replica import EmulatedReplica
 from warmfleet.signals.dialects import read_engine_page
 
@@ -83,7 +84,7 @@ def test_token_times_do_not_depend_on_when_advance_is_called(arrivals):
     assert play(polls=0) == play(polls=7)
 
 
-@pytest.mark.parametrize("lengths", [(90, 11), (0, 1), (1, 0)])
+@pytest.mark.parametrize("lengths", [(90, 11), (0, 1), (1, -1)])
 def test_a_job_that_could_never_end_is_refused(lengths):
     with pytest.raises(ValueError, match="cannot run"):
         EmulatedReplica(PROFILE, "chat").submit(*lengths, now_s=0)
@@ -93,3 +94,52 @@ def test_the_model_name_stays_text():
     name = 'a"} 1\n\\b'
     families = text_string_to_metric_families(EmulatedReplica(PROFILE, name).metrics_page())
     assert next(families).samples[0].labels == {"engine": "0", "model_name": name}
+
+
+def series_of(replica, name, epoch_s=0):
+    families = text_string_to_metric_families(replica.metrics_page(epoch_s))
+    return [one for family in families for one in family.samples if one.name == f"vllm:{name}"]
+
+
+@pytest.mark.parametrize(("has_cache", "cached", "queried"), [(True, 8, 24), (False, 0, 0)])
+def test_cached_tokens_count_as_prompt_but_not_as_a_steps_work(has_cache, cached, queried):
+    replica = EmulatedReplica(PROFILE, "chat", block_tokens=4, has_prefix_cache=has_cache)
+    replica.submit(12, 1, now_s=0, blocks=(1, 2, 3))
+    replica.submit(12, 1, now_s=10, blocks=(1, 2, 4))
+    assert replica.advance(99)[-1].at_s == 11 + (12 - cached) * 0.125
+    sample = sample_of(replica)
+    assert (sample.prompt_tokens, sample.cached_tokens, sample.kv_tokens) == (24, cached, 100)
+    names = ("prefix_cache_queries_total", "prefix_cache_hits_total", "iteration_tokens_total_sum")
+    values = [series_of(replica, name)[0].value for name in names]
+    assert values == [queried, cached, 24 - cached + 2]
+
+
+def test_an_adapter_that_is_not_among_the_most_recently_used_costs_a_load():
+    replica, loads = EmulatedReplica(PROFILE, "chat", max_adapters=2), []
+    for turn, adapter in enumerate(["a", "b", None, "a", "c", "a", "b"]):
+        replica.submit(8, 1, now_s=10 * turn, adapter=adapter)
+        loads.append((replica.next_step_end_s - 10 * turn - 2) / LOAD_S)
+    assert loads == pytest.approx([1, 1, 0, 0, 1, 0, 1])
+
+
+def test_the_latest_adapter_series_names_those_with_a_request():
+    replica = EmulatedReplica(PROFILE, "chat", max_adapters=2)
+
+    def latest(now_s):
+        replica.advance(now_s)
+        series = series_of(replica, "lora_requests_info", epoch_s=1000)
+        newest = max(series, key=lambda one: one.value)
+        assert 1000 + now_s - 1 <= newest.value <= 1000 + now_s
+        return len(series), newest.labels
+
+    def labels(names):
+        return {"max_lora": "2", "running_lora_adapters": names, "waiting_lora_adapters": names}
+
+    running = replica.submit(8, 50, now_s=0, adapter="a")
+    waiting = replica.submit(8, 1, now_s=0, adapter="b")
+    assert latest(3) == (1, labels("a,b"))
+    replica.abort(waiting)
+    assert latest(4) == (2, labels("a"))
+    replica.abort(running)
+    assert latest(5) == (3, labels(""))
+    assert "lora" not in EmulatedReplica(PROFILE, "chat").metrics_page()

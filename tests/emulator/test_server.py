@@ -1,68 +1,25 @@
 import asyncio
 import io
 import math
+import os
 import signal
 import socket
 import sys
 import time
 from contextlib import asynccontextmanager
-from dataclasses import replace
 
 import aiohttp
 import openai
 import pytest
-from aiohttp import web
+import yaml
 
-from warmfleet.core.profile import Profile
-from warmfleet.emulator.server import make_app, serve
+from tests.emulator.rig import EXACT, FAST, HELLO, SLOW, chat, emulator, root_of, said, sample_when
+from tests.live import COMMAND, FAST_ENGINE, free_ports
+from warmfleet.emulator.server import serve
 from warmfleet.errors import InputError
-from warmfleet.signals.scrape import ScrapeError, scrape
-
-FAST = Profile(0.0001, 0, 0, 0, max_sequences=8, max_batch_tokens=512, kv_tokens=2000)
-SLOW = replace(FAST, base_s=0.02, max_sequences=1)
-HELLO = [{"role": "user", "content": "say hello, please"}]
-EXACT = {"ignore_eos": True}
 
 # The client calls /v1/completions deprecated; vLLM serves it.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
-
-@asynccontextmanager
-async def emulator(profile):
-    runner = web.AppRunner(make_app(profile, "chat"))
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
-    try:
-        async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
-            yield client
-    finally:
-        await runner.cleanup()
-
-
-@pytest.fixture
-async def client():
-    async with emulator(FAST) as client:
-        yield client
-
-
-def root_of(client):
-    return str(client.base_url).removesuffix("/v1/")
-
-
-async def sample_when(url, condition=lambda _: True):
-    async with asyncio.timeout(20), aiohttp.ClientSession() as session:
-        while True:
-            try:
-                if condition(sample := await scrape(session, url, 5, time.monotonic)):
-                    return sample
-            except ScrapeError as error:
-                assert "Cannot connect" in str(error)
-            await asyncio.sleep(0.01)
-
-
-def chat(client, messages=HELLO, **options):
-    return client.chat.completions.create(model="chat", messages=messages, **options)
 
 
 async def test_a_chat_with_ignore_eos_has_exactly_max_tokens(client):
@@ -74,6 +31,7 @@ async def test_a_chat_with_ignore_eos_has_exactly_max_tokens(client):
         "prompt_tokens": 4,
         "completion_tokens": 300,
         "total_tokens": 304,
+        "prompt_tokens_details": {"cached_tokens": 0},
     }
 
 
@@ -136,13 +94,15 @@ async def test_the_forms_of_a_prompt(client, prompt, n, prompt_tokens, choices):
     assert streamed == [choice.text for choice in reply.choices]
 
 
-async def test_content_parts_and_null_content(client):
+async def test_content_parts_null_content_and_tool_messages(client):
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 3**14}}
+    call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
     messages = [
-        {"role": "assistant", "content": None},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "a cat"},
         {"role": "user", "content": [{"type": "text", "text": "what is this"}, picture]},
     ]
-    assert (await chat(client, messages, max_tokens=1)).usage.prompt_tokens == 1003
+    assert (await chat(client, messages, max_tokens=1)).usage.prompt_tokens == 1005
 
 
 async def test_embeddings_are_unit_vectors_of_their_input(client):
@@ -153,6 +113,9 @@ async def test_embeddings_are_unit_vectors_of_their_input(client):
     assert first == same != other
     assert first == pytest.approx(plain.data[0].embedding)
     assert (len(first), math.hypot(*first), packed.usage.total_tokens) == (8, pytest.approx(1), 5)
+    sample = await sample_when(root_of(client))
+    assert (sample.finished, sample.prompt_tokens) == (6, 10)
+    assert (sample.output_tokens, sample.output_lengths.total, sample.decode_gaps) == (0, 0, 0)
 
 
 async def test_models_health_and_metrics(client):
@@ -199,6 +162,9 @@ async def test_prompt_and_output_must_fit_the_context(client, stream):
         ("completions", b'{"prompt": "a", "n": 1000000000}', 400, "limit is 1024"),
         ("completions", b'{"prompt": [1, "a"]}', 400, "token ids"),
         ("embeddings", b'{"input": []}', 400, "empty"),
+        ("responses", b'{"input": [{"content": [{"type": "input_text"}]}]}', 400, "`text`"),
+        ("responses", b'{"input": "a", "max_output_tokens": 2000}', 400, "context length"),
+        ("responses", b'{"input": "a", "previous_response_id": "r"}', 404, "'r' not found"),
         ("nowhere", b"{}", 404, "Not Found"),
         pytest.param("completions", b'{"x":' + b"[" * 10**5, 400, "recursion", id="deep"),
         pytest.param("completions", b" " * (2**25 + 1), 413, "size", id="huge"),
@@ -296,3 +262,45 @@ async def test_a_port_in_use_is_named():
         port = taken.getsockname()[1]
         with pytest.raises(InputError, match=f"cannot listen on 127.0.0.1:{port}"):
             await serve(FAST, "chat", "127.0.0.1", port, 0)
+
+
+@pytest.mark.parametrize(
+    ("route", "header", "status"),
+    [
+        ("/v1/models", "bearer sesame", 200),
+        ("/v1/models", None, 401),
+        ("/v1/models", "Bearer sésame", 401),
+        ("/v1/models", "Basic sesame", 401),
+        ("/health", None, 200),
+        ("/metrics", None, 200),
+    ],
+)
+async def test_a_key_guards_only_the_v1_routes(route, header, status):
+    headers = {"Authorization": header} if header else {}
+    async with (
+        emulator(api_key="sesame") as client,
+        aiohttp.request("GET", root_of(client) + route, headers=headers) as response,
+    ):
+        assert response.status == status
+
+
+async def test_the_command_takes_its_key_from_the_environment_and_the_rest_from_options(tmp_path):
+    (profile := tmp_path / "engine.yaml").write_text(yaml.safe_dump(FAST_ENGINE))
+    (port,) = free_ports(1)
+    options = f"--port {port} --no-prefix-cache --adapter a --adapter b --max-adapters 2".split()
+    child = await asyncio.create_subprocess_exec(
+        *COMMAND, "emulate", "--profile", profile, *options, env=os.environ | {"VLLM_API_KEY": "k"}
+    )
+    try:
+        await sample_when(url := f"http://127.0.0.1:{port}")
+        async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="k") as client:
+            with pytest.raises(openai.AuthenticationError):
+                await chat(client.with_options(api_key="other"))
+            for model in "aba":
+                reply = await chat(client, said("word " * 99), model, max_tokens=1)
+            assert reply.usage.prompt_tokens_details.cached_tokens == 0
+        async with aiohttp.request("GET", f"{url}/metrics") as response:
+            assert 'max_lora="2"' in await response.text()
+    finally:
+        child.kill()
+        await child.wait()

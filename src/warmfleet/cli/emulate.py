@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -14,11 +15,24 @@ def emulate(
     start_s: Annotated[
         float, duration_option("--start-time", "How long it refuses connections first.", "0s")
     ] = 0.0,
+    prefix_cache: Annotated[
+        bool, typer.Option(help="Whether the start of a prompt read lately costs no work.")
+    ] = True,
+    adapters: Annotated[
+        list[str] | None,
+        typer.Option("--adapter", metavar="NAME", help="A LoRA adapter to serve. Repeatable."),
+    ] = None,
+    max_adapters: Annotated[int, typer.Option(min=1, help="How many stay loaded.")] = 1,
 ) -> None:
-    """Serve an emulated engine that behaves as a profile says."""
+    """Serve an emulated engine that behaves as a profile says.
+
+    If VLLM_API_KEY is set, the /v1 routes need that key.
+    """
     import uvloop
 
     from warmfleet.config.load import load_profile
-    from warmfleet.emulator.server import serve
+    from warmfleet.emulator.server import Options, serve
 
-    uvloop.run(serve(load_profile(profile), model, host, port, start_s))
+    api_key = os.environ.get("VLLM_API_KEY")
+    options = Options(prefix_cache, tuple(adapters or ()), max_adapters, api_key)
+    uvloop.run(serve(load_profile(profile), model, host, port, start_s, options))

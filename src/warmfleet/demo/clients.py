@@ -1,6 +1,7 @@
 """Clients that send a trace through the gateway on time, and judge the answers for themselves."""
 
 import asyncio
+import secrets
 import time
 from collections import Counter
 
@@ -32,7 +33,8 @@ class Clients:
     ) -> None:
         body = {
             "model": self._model,
-            "prompt": "word " * prompt_tokens,
+            # A first word of its own keeps it out of the engines' prefix caches.
+            "prompt": secrets.token_hex(4) + " word" * (prompt_tokens - 1),
             "max_tokens": output_tokens,
             "ignore_eos": True,
             "stream": True,

@@ -1,25 +1,24 @@
 """What a request body asks of the engine: how long each prompt is, and how long its answer."""
 
-import re
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from warmfleet.emulator.prompts import Media, Prompt, blocks_of, tokens_of
 from warmfleet.emulator.replica import FinishReason
 
-_TOKEN = re.compile(r"\w{1,8}|[^\w\s]")
-_MEDIA_TOKENS = 1000  # for a part that is not text, whatever its size
+_TEXT_PARTS = ("text", "input_text", "output_text")
 _NATURAL_LENGTHS = range(16, 257)
 _MAX_CHOICES = 1024
 _DEFAULT_COMPLETION_TOKENS = 16
 
 _Positive = Annotated[int, Meta(ge=1)]
 _Prompts = str | list[int | str | list[int]]
-_Prompt = list[str | list[int] | None]  # its pieces: text, token ids, or None for a media part
+_Content = str | list[dict[str, Any] | str] | None
 
 
 class Refusal(Exception):
@@ -38,6 +37,7 @@ class Choice:
     output_tokens: int
     finish_reason: FinishReason
     seed: int  # the same for the same prompt
+    blocks: tuple[int, ...]
 
 
 class Ask(Struct, kw_only=True):
@@ -45,20 +45,54 @@ class Ask(Struct, kw_only=True):
 
     model: str | None = None
 
+    def _read(
+        self, prompt: Prompt, output_tokens: int, max_model_len: int
+    ) -> tuple[int, tuple[int, ...]]:
+        """A prompt's length and blocks. Refuses one that leaves no room for its output."""
+        tokens = tokens_of(prompt, enough=max_model_len)
+        count = max(len(tokens), 1)
+        if count + output_tokens > max_model_len:
+            raise Refusal(
+                f"This model's maximum context length is {max_model_len} tokens. Your request has "
+                f"at least {count} input tokens and needs room for {output_tokens} output tokens. "
+                "Shorten the prompt or lower max_tokens."
+            )
+        # An adapter changes what is computed from a prompt, so each has blocks of its own.
+        return count, blocks_of(tokens, salt=self.model or "")
+
+
+class GenerationAsk(Ask, kw_only=True):
+    min_tokens: Annotated[int, Meta(ge=0)] = 0
+    ignore_eos: bool = False
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    stream: bool | None = None
+
+    def choices(self, max_model_len: int) -> list[Choice]:
+        raise NotImplementedError
+
+    def _choice(self, prompt: Prompt, limit: int | None, max_model_len: int) -> Choice:
+        prompt_tokens, blocks = self._read(prompt, limit or 1, max_model_len)
+        limit = limit or max_model_len - prompt_tokens
+        if self.min_tokens > limit:
+            raise Refusal(f"min_tokens must be at most max_tokens={limit}, got {self.min_tokens}.")
+        seed = _checksum(prompt)
+        natural = max(_NATURAL_LENGTHS[seed % len(_NATURAL_LENGTHS)], self.min_tokens)
+        if self.ignore_eos or natural >= limit:
+            return Choice(prompt_tokens, limit, "length", seed, blocks)
+        return Choice(prompt_tokens, natural, "stop", seed, blocks)
+
 
 class _StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class TextAsk(Ask, kw_only=True):
+class TextAsk(GenerationAsk, kw_only=True):
+    """What chats and completions share."""
+
     max_tokens: _Positive | None = None
-    min_tokens: Annotated[int, Meta(ge=0)] = 0
-    ignore_eos: bool = False
     n: _Positive | None = None
-    temperature: Annotated[float, Meta(ge=0)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    stream: bool | None = None
     stream_options: _StreamOptions | None = None
 
     def __post_init__(self) -> None:
@@ -68,36 +102,19 @@ class TextAsk(Ask, kw_only=True):
     def choices(self, max_model_len: int) -> list[Choice]:
         prompts, copies = self._prompts(), self.n or 1
         _limit_choices(len(prompts) * copies)
-        choices = [self._choice(prompt, max_model_len) for prompt in prompts]
+        choices = [self._choice(prompt, self._output_limit(), max_model_len) for prompt in prompts]
         return [choice for choice in choices for _ in range(copies)]
 
-    def _prompts(self) -> list[_Prompt]:
+    def _prompts(self) -> list[Prompt]:
         raise NotImplementedError
 
     def _output_limit(self) -> int | None:
         raise NotImplementedError
 
-    def _choice(self, prompt: _Prompt, max_model_len: int) -> Choice:
-        limit = self._output_limit()
-        prompt_tokens = _count_tokens(prompt, limit or 1, max_model_len)
-        limit = limit or max_model_len - prompt_tokens
-        if self.min_tokens > limit:
-            raise Refusal(f"min_tokens must be at most max_tokens={limit}, got {self.min_tokens}.")
-        seed = _seed(prompt)
-        natural = max(_NATURAL_LENGTHS[seed % len(_NATURAL_LENGTHS)], self.min_tokens)
-        if self.ignore_eos or natural >= limit:
-            return Choice(prompt_tokens, limit, "length", seed)
-        return Choice(prompt_tokens, natural, "stop", seed)
-
-
-class _Part(Struct):
-    type: str = "text"
-    text: str = ""
-
 
 class _Message(Struct):
     role: str
-    content: str | list[_Part | str] | None = None
+    content: _Content = None
 
 
 class ChatAsk(TextAsk, kw_only=True):
@@ -107,16 +124,8 @@ class ChatAsk(TextAsk, kw_only=True):
     def _output_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
-    def _prompts(self) -> list[_Prompt]:
-        prompt: _Prompt = []
-        for message in self.messages:
-            content = message.content or ""
-            for part in [content] if isinstance(content, str) else content:
-                if isinstance(part, str):
-                    prompt.append(part)
-                else:
-                    prompt.append(part.text if part.type == "text" else None)
-        return [prompt]
+    def _prompts(self) -> list[Prompt]:
+        return [_join([message.content for message in self.messages])]
 
 
 class CompletionAsk(TextAsk, kw_only=True):
@@ -125,8 +134,29 @@ class CompletionAsk(TextAsk, kw_only=True):
     def _output_limit(self) -> int:
         return self.max_tokens or _DEFAULT_COMPLETION_TOKENS
 
-    def _prompts(self) -> list[_Prompt]:
+    def _prompts(self) -> list[Prompt]:
         return _split(self.prompt)
+
+
+class _Item(Struct):
+    """A message, a tool's call or its result."""
+
+    content: _Content = None
+    output: _Content = None
+
+
+class ResponseAsk(GenerationAsk, kw_only=True):
+    input: str | list[_Item]
+    instructions: str | None = None
+    max_output_tokens: _Positive | None = None
+    previous_response_id: str | None = None
+
+    def choices(self, max_model_len: int) -> list[Choice]:
+        if previous := self.previous_response_id:  # by default, vLLM stores none either
+            raise Refusal(f"Response with id '{previous}' not found.", 404, "invalid_request_error")
+        items = [_Item(self.input)] if isinstance(self.input, str) else self.input
+        prompt = _join([self.instructions, *(item.content or item.output for item in items)])
+        return [self._choice(prompt, self.max_output_tokens, max_model_len)]
 
 
 class EmbeddingAsk(Ask, kw_only=True):
@@ -135,29 +165,47 @@ class EmbeddingAsk(Ask, kw_only=True):
     dimensions: Annotated[int, Meta(ge=1, le=4096)] | None = None
 
     def choices(self, max_model_len: int) -> list[Choice]:
-        """An embedding is a prefill, which to the engine is a request for one token."""
         prompts = _split(self.input)
         _limit_choices(len(prompts))
-        return [
-            Choice(_count_tokens(prompt, 1, max_model_len), 1, "stop", _seed(prompt))
-            for prompt in prompts
-        ]
+        return [self._choice(prompt, max_model_len) for prompt in prompts]
+
+    def _choice(self, prompt: Prompt, max_model_len: int) -> Choice:
+        prompt_tokens, blocks = self._read(prompt, 1, max_model_len)
+        return Choice(prompt_tokens, 0, "stop", _checksum(prompt), blocks)
 
 
 _A = TypeVar("_A", bound=Ask)
 
 
-def read_ask(body: bytes, kind: type[_A], model: str) -> _A:
+def read_ask(body: bytes, kind: type[_A], models: Sequence[str]) -> _A:
+    """The first of `models` is the one meant by a request that names none."""
     try:
         ask = msgspec.json.decode(body, type=kind, strict=False)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Refusal(str(error), kind="Bad Request") from error
-    if ask.model and ask.model != model:
+    ask.model = ask.model or models[0]
+    if ask.model not in models:
         raise Refusal(f"The model `{ask.model}` does not exist.", 404, "NotFoundError")
     return ask
 
 
-def _split(prompts: _Prompts) -> list[_Prompt]:
+def _join(contents: list[_Content]) -> Prompt:
+    return [
+        part if isinstance(part, str) else _piece(part)
+        for content in filter(None, contents)
+        for part in ([content] if isinstance(content, str) else content)
+    ]
+
+
+def _piece(part: dict[str, Any]) -> str | Media:
+    if part.get("type", "text") not in _TEXT_PARTS:
+        return Media(_checksum(part))
+    if not isinstance(text := part.get("text"), str):
+        raise Refusal("A content part of text needs a string in `text`.")
+    return text
+
+
+def _split(prompts: _Prompts) -> list[Prompt]:
     """The API takes a text, a list of token ids, or a list of either."""
     if isinstance(prompts, str):
         batch: list[str | list[int]] = [prompts]
@@ -177,25 +225,5 @@ def _limit_choices(count: int) -> None:
         raise Refusal(f"The request needs {count} sequences; the limit is {_MAX_CHOICES}.")
 
 
-def _count_tokens(prompt: _Prompt, output_tokens: int, max_model_len: int) -> int:
-    """Refuses a prompt that leaves no room for its output, without counting on to its end."""
-    count = 0
-    for piece in prompt:
-        if isinstance(piece, str):
-            count += sum(1 for _ in islice(_TOKEN.finditer(piece), max_model_len))
-        else:
-            count += _MEDIA_TOKENS if piece is None else len(piece)
-        if count >= max_model_len:
-            break
-    count = max(count, 1)
-    if count + output_tokens > max_model_len:
-        raise Refusal(
-            f"This model's maximum context length is {max_model_len} tokens. Your request has "
-            f"at least {count} input tokens and needs room for {output_tokens} output tokens. "
-            "Shorten the prompt or lower max_tokens."
-        )
-    return count
-
-
-def _seed(prompt: _Prompt) -> int:
-    return zlib.crc32(msgspec.json.encode(prompt))
+def _checksum(value: object) -> int:
+    return zlib.crc32(msgspec.json.encode(value))

@@ -1,6 +1,7 @@
 """An emulated replica's counts, and the page on which vLLM 0.35 would show them."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
@@ -14,6 +15,8 @@ from warmfleet.core.buckets import (
 )
 from warmfleet.core.samples import Tally
 from warmfleet.emulator.engine import Engine
+
+_MOST_ADAPTER_SERIES = 100
 
 
 class _NamedTally(Tally):
@@ -31,14 +34,29 @@ class _NamedTally(Tally):
         return family
 
 
+@dataclass(frozen=True)
+class _Page:
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
 class Metrics:
-    def __init__(self, engine: Engine, model: str) -> None:
+    def __init__(
+        self, engine: Engine, model: str, has_prefix_cache: bool, max_adapters: int
+    ) -> None:
         self._engine = engine
+        self._has_prefix_cache, self._max_adapters = has_prefix_cache, max_adapters
+        self._adapters_seen_s: dict[str, float] = {}  # the oldest is first
         self._labels = {"engine": "0", "model_name": model}
         self._tallies: list[_NamedTally] = []
 
         self.prompt_tokens = 0
+        self.cached_tokens = 0
         self.output_tokens = 0
+        self.prefix_queries = 0
+        self.prefix_hits = 0
         self.preemptions = 0
         self.finished = dict.fromkeys(("stop", "length", "abort", "error", "repetition"), 0)
 
@@ -57,17 +75,44 @@ class Metrics:
         self.prefill_s = tally("request_prefill_time_seconds", "First step to token.", request_s)
         self.decode_s = tally("request_decode_time_seconds", "First to last token.", request_s)
 
-    def page(self) -> str:
-        return generate_latest(self).decode()
+    def note_adapters(self, in_flight: list[str], at_s: float) -> None:
+        seen_s, names = self._adapters_seen_s, ",".join(in_flight)
+        seen_s.pop(names, None)
+        seen_s[names] = at_s
+        if len(seen_s) > _MOST_ADAPTER_SERIES:
+            del seen_s[next(iter(seen_s))]
 
-    def collect(self) -> Iterator[Metric]:
+    def page(self, epoch_s: float) -> str:
+        families = list(self._families())
+        if self._max_adapters:
+            families.append(self._adapters_family(epoch_s))
+        return generate_latest(_Page(families)).decode()
+
+    def _adapters_family(self, epoch_s: float) -> Metric:
+        """vLLM leaves old series on the page, and the one with the latest time is the true one.
+
+        Both of its lists name every adapter that has a request, whether running or waiting.
+        """
+        family = Metric("vllm:lora_requests_info", "Adapters in use, in labels.", "gauge")
+        for names, at_s in self._adapters_seen_s.items():
+            labels = {
+                "max_lora": str(self._max_adapters),
+                "running_lora_adapters": names,
+                "waiting_lora_adapters": names,
+            }
+            family.add_sample(family.name, labels, epoch_s + at_s)
+        return family
+
+    def _families(self) -> Iterator[Metric]:
         engine, kv_tokens = self._engine, self._engine.profile.kv_tokens
         for kind, name, meaning, value in (
             ("gauge", "num_requests_running", "Requests in the batch.", len(engine.running)),
             ("gauge", "num_requests_waiting", "Requests in the queue.", len(engine.waiting)),
             ("gauge", "kv_cache_usage_perc", "From 0 to 1.", engine.kv_used_tokens / kv_tokens),
             ("counter", "prompt_tokens", "Prompt tokens read.", self.prompt_tokens),
-            ("counter", "prompt_tokens_cached", "Always 0: no prefix cache is emulated.", 0),
+            ("counter", "prompt_tokens_cached", "Those that cost no work.", self.cached_tokens),
+            ("counter", "prefix_cache_queries", "Tokens looked for.", self.prefix_queries),
+            ("counter", "prefix_cache_hits", "Tokens found.", self.prefix_hits),
             ("counter", "generation_tokens", "Tokens written.", self.output_tokens),
             ("counter", "num_preemptions", "Evictions from the KV cache.", self.preemptions),
         ):
@@ -87,10 +132,10 @@ class Metrics:
         family = Metric("vllm:cache_config_info", "The KV cache, in labels.", "gauge")
         cache = {
             "engine": "0",
-            "block_size": "1",
-            "num_gpu_blocks": str(kv_tokens),
+            "block_size": str(engine.block_tokens),
+            "num_gpu_blocks": str(engine.prefixes.most_blocks),
             "kv_cache_size_tokens": str(kv_tokens),
-            "enable_prefix_caching": "False",
+            "enable_prefix_caching": str(self._has_prefix_cache),
         }
         family.add_sample(family.name, cache, 1)
         yield family

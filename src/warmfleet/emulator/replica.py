@@ -7,7 +7,9 @@ A step begins when the one before it ends, or when a request finds the replica i
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from warmfleet.core.prefixes import BLOCK_TOKENS
 from warmfleet.core.profile import Profile
+from warmfleet.emulator.adapters import Adapters
 from warmfleet.emulator.engine import Engine, Job, Step
 from warmfleet.emulator.metrics import Metrics
 
@@ -25,6 +27,8 @@ class Emission(NamedTuple):
 class _Progress:
     finish_reason: FinishReason
     arrived_s: float
+    adapter: str | None
+    is_embedding: bool
     queue_s: float | None = None
     first_token_s: float = 0.0
     last_token_s: float = 0.0
@@ -33,9 +37,19 @@ class _Progress:
 class EmulatedReplica:
     """The `now_s` of successive calls must not go back."""
 
-    def __init__(self, profile: Profile, model: str) -> None:
-        self._engine = Engine(profile)
-        self._metrics = Metrics(self._engine, model)
+    def __init__(
+        self,
+        profile: Profile,
+        model: str,
+        block_tokens: int = BLOCK_TOKENS,
+        *,
+        has_prefix_cache: bool = True,
+        max_adapters: int = 0,
+    ) -> None:
+        self._engine = Engine(profile, block_tokens)
+        self._has_prefix_cache = has_prefix_cache
+        self._adapters = Adapters(max_adapters)
+        self._metrics = Metrics(self._engine, model, has_prefix_cache, max_adapters)
         self._progress: dict[Job, _Progress] = {}
         self._step: Step | None = None
         self._step_end_s = 0.0
@@ -56,20 +70,27 @@ class EmulatedReplica:
         output_tokens: int,
         now_s: float,
         finish_reason: FinishReason = "length",
+        *,
+        blocks: tuple[int, ...] = (),
+        adapter: str | None = None,
     ) -> Job:
-        job = Job(prompt_tokens, output_tokens)
-        if min(prompt_tokens, output_tokens) < 1 or not self._engine.fits(job):
+        """No output means an embedding: a job that ends with its prefill, and counts no token."""
+        job = Job(prompt_tokens, output_tokens or 1, blocks if self._has_prefix_cache else ())
+        if min(prompt_tokens, job.output_tokens) < 1 or not self._engine.fits(job):
             raise ValueError(f"cannot run {prompt_tokens} prompt and {output_tokens} output tokens")
         self._run_until(now_s)  # or the job would join steps that began before it arrived
         self._engine.add(job)
-        self._progress[job] = _Progress(finish_reason, now_s)
+        self._progress[job] = _Progress(finish_reason, now_s, adapter, output_tokens == 0)
+        if adapter:
+            self._adapters.enter(adapter)
         if self._step is None:
             self._begin_step(now_s)
         return job
 
     def abort(self, job: Job) -> None:
         """Drops the job, unless it has ended. Like vLLM, counts no finished request for it."""
-        if self._progress.pop(job, None):
+        if job in self._progress:
+            self._forget(job)
             self._engine.abort(job)
 
     def advance(self, now_s: float) -> list[Emission]:
@@ -78,14 +99,21 @@ class EmulatedReplica:
         emissions, self._unreported = self._unreported, []
         return emissions
 
-    def metrics_page(self) -> str:
-        return self._metrics.page()
+    def metrics_page(self, epoch_s: float = 0.0) -> str:
+        """`epoch_s` is the Unix time at which the caller's clock read zero."""
+        return self._metrics.page(epoch_s)
+
+    def _forget(self, job: Job) -> None:
+        if adapter := self._progress.pop(job).adapter:
+            self._adapters.leave(adapter)
 
     def _run_until(self, now_s: float) -> None:
         while self._step and self._step_end_s <= now_s:
             if jobs := self._engine.end_step(self._step):
                 self._count_tokens(jobs, self._step_end_s)
                 self._unreported.append(Emission(self._step_end_s, jobs))
+            if self._adapters.most_loaded:
+                self._metrics.note_adapters(self._adapters.in_flight, self._step_end_s)
             self._step = None
             if self._engine.in_flight:
                 self._begin_step(self._step_end_s)
@@ -96,27 +124,35 @@ class EmulatedReplica:
         self._metrics.preemptions += len(self._step.preempted)
         for job in self._step.admitted:
             progress = self._progress[job]
-            if progress.queue_s is None:  # the wait after an eviction is not queue time
+            if progress.adapter:  # as in vLLM, the whole batch waits for a load
+                self._step_end_s += self._adapters.use(progress.adapter)
+            if progress.queue_s is None:  # a return after an eviction is not counted
                 progress.queue_s = at_s - progress.arrived_s
+                self._metrics.prefix_queries += job.prompt_tokens if self._has_prefix_cache else 0
+                self._metrics.prefix_hits += job.cached_tokens
 
     def _count_tokens(self, jobs: list[Job], at_s: float) -> None:
         # vLLM counts from a step's output. It never sees a step that only read part of a prompt,
         # and books a whole prompt to the step that gave its first token.
-        metrics, prompt_tokens = self._metrics, 0
+        metrics, prompt_tokens, cached_tokens, output_tokens = self._metrics, 0, 0, len(jobs)
         for job in jobs:
             progress = self._progress[job]
             if job.generated == 1:
                 prompt_tokens += job.prompt_tokens
+                cached_tokens += job.cached_tokens
+                output_tokens -= progress.is_embedding
                 progress.first_token_s = at_s
                 metrics.ttft_s.observe(at_s - progress.arrived_s)
             else:
                 metrics.gap_s.observe(at_s - progress.last_token_s)
             progress.last_token_s = at_s
             if job.is_finished:
-                self._count_request(job, self._progress.pop(job))
+                self._count_request(job, progress)
+                self._forget(job)
         metrics.prompt_tokens += prompt_tokens
-        metrics.output_tokens += len(jobs)
-        metrics.step_tokens.observe(prompt_tokens + len(jobs))
+        metrics.output_tokens += output_tokens
+        metrics.cached_tokens += cached_tokens
+        metrics.step_tokens.observe(prompt_tokens - cached_tokens + output_tokens)
 
     def _count_request(self, job: Job, progress: _Progress) -> None:
         assert progress.queue_s is not None
@@ -125,7 +161,7 @@ class EmulatedReplica:
         metrics = self._metrics
         metrics.finished[progress.finish_reason] += 1
         metrics.prompt_lengths.observe(job.prompt_tokens)
-        metrics.output_lengths.observe(job.output_tokens)
+        metrics.output_lengths.observe(0 if progress.is_embedding else job.output_tokens)
         metrics.latency_s.observe(progress.last_token_s - progress.arrived_s)
         metrics.queue_s.observe(progress.queue_s)
         metrics.inference_s.observe(progress.last_token_s - scheduled_s)

@@ -1,0 +1,95 @@
+"""The answers of /v1/responses, whose streams have events of their own kind."""
+
+import time
+import uuid
+from itertools import count
+
+from warmfleet.emulator.asks import Choice, ResponseAsk
+from warmfleet.emulator.replies import Json, event, text_of, word
+
+
+class ResponseReply:
+    """One message with one part of text: whole, or as the events of a stream."""
+
+    def __init__(self, ask: ResponseAsk, choices: list[Choice]) -> None:
+        (self._choice,) = choices
+        self._is_cut = self._choice.finish_reason == "length"
+        self._status = "incomplete" if self._is_cut else "completed"
+        self._sequence = count()
+        self._item_id = f"msg_{uuid.uuid4().hex}"
+        self._place = {"item_id": self._item_id, "output_index": 0, "content_index": 0}
+        self._begun: Json = {
+            "id": f"resp_{uuid.uuid4().hex}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": ask.model,
+            "status": "in_progress",
+            "incomplete_details": None,
+            "instructions": ask.instructions,
+            "max_output_tokens": ask.max_output_tokens,
+            "output": [],
+            "parallel_tool_calls": True,
+            "tool_choice": "auto",
+            "tools": [],
+            "usage": None,
+        }
+
+    def whole(self, cached_tokens: list[int]) -> Json:
+        choice = self._choice
+        return self._begun | {
+            "status": self._status,
+            "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut else None,
+            "output": [self._message(self._status, [_part(text_of(choice.output_tokens))])],
+            "usage": {
+                "input_tokens": choice.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": cached_tokens[0],
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": choice.output_tokens,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": choice.prompt_tokens + choice.output_tokens,
+            },
+        }
+
+    def first_events(self) -> bytes:
+        """vLLM sends these on arrival, however long the request then waits."""
+        kinds = ("created", "in_progress")
+        return b"".join(self._event(kind, response=self._begun) for kind in kinds)
+
+    def token_events(self, index: int, count: int) -> bytes:
+        events = b""
+        if count == 1:
+            message = self._message("in_progress", [])
+            events += self._event("output_item.added", output_index=0, item=message)
+            events += self._event("content_part.added", **self._place, part=_part(""))
+        delta = word(count)
+        return events + self._event("output_text.delta", **self._place, delta=delta, logprobs=[])
+
+    def last_events(self, cached_tokens: list[int]) -> bytes:
+        response = self.whole(cached_tokens)
+        (message,) = response["output"]
+        (part,) = message["content"]
+        return (
+            self._event("output_text.done", **self._place, text=part["text"], logprobs=[])
+            + self._event("content_part.done", **self._place, part=part)
+            + self._event("output_item.done", output_index=0, item=message)
+            + self._event(self._status, response=response)
+        )
+
+    def _message(self, status: str, content: list[Json]) -> Json:
+        return {
+            "id": self._item_id,
+            "type": "message",
+            "role": "assistant",
+            "status": status,
+            "content": content,
+        }
+
+    def _event(self, kind: str, **fields: object) -> bytes:
+        body = {"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields}
+        return f"event: response.{kind}\n".encode() + event(body)
+
+
+def _part(text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
