@@ -276,9 +276,10 @@ def test_the_published_schema_is_current():
     assert published == settings_schema(), "docs/configuration.md says how to write it again"
 
 
-def test_the_reference_names_every_key_and_its_example_loads(path):
+def test_the_reference_names_every_key_and_its_examples_load(path):
     reference = (ROOT / "docs/configuration.md").read_text()
     schema = settings_schema()
     keys = {key for section in (schema, *schema["$defs"].values()) for key in section["properties"]}
     assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", reference)] == []
-    assert load(path, re.search(r"```yaml\n(.*?)```", reference, re.DOTALL)[1]).models
+    for example in re.findall(r"```yaml\n(.*?)```", reference, re.DOTALL):
+        assert load(path, example).models

@@ -3,7 +3,14 @@ import sys
 
 import pytest
 
-from warmfleet.config.units import Address, parse_address, parse_attainment, parse_duration_s
+from warmfleet.config.units import (
+    Address,
+    parse_address,
+    parse_attainment,
+    parse_duration_s,
+    parse_percentage,
+    parse_size_bytes,
+)
 
 
 @pytest.mark.parametrize(
@@ -20,6 +27,11 @@ from warmfleet.config.units import Address, parse_address, parse_attainment, par
         (parse_attainment, "99%", 0.99),
         (parse_attainment, "99.9 %", 0.999),
         (parse_attainment, "0.99", 0.99),
+        (parse_percentage, "12.5%", 0.125),
+        (parse_percentage, "0", 0),
+        (parse_size_bytes, "512KiB", 524_288),
+        (parse_size_bytes, "1.5 mib", 1_572_864),
+        (parse_size_bytes, "1GB", 10**9),
         (parse_address, "localhost:80", Address("localhost", 80)),
         (parse_address, "[::1]:9090", Address("::1", 9090)),
     ],

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from warmfleet.config.conceal import may_hold_secret
 from warmfleet.errors import InputError
 
 MAX_BYTES = 256 * 1024
@@ -78,6 +79,10 @@ def _explain_syntax(error: yaml.MarkedYAMLError, raw: bytes) -> str:
     else:
         fix = "check the indentation, brackets and quotes on this line and the one before"
     problem = ", ".join(filter(None, [context, error.problem]))
+    if (mark := error.problem_mark) and may_hold_secret(mark.buffer or ""):
+        # Until the file parses, there is no telling which of its text is under which key.
+        problem = re.sub(r"(alias|handle) ['\"].*", r"\1", problem)
+        return f"not valid YAML at column {mark.column + 1} ({problem}); {fix}"
     return f"not valid YAML near {near.strip()!r} ({problem}); {fix}"
 
 
@@ -127,7 +132,7 @@ class _Reader(yaml.BaseLoader):
                 node.start_mark,
             )
         if node.tag not in _PLAIN_TAGS:
-            raise _Refusal(f"the tag {node.tag!r} is not supported; remove it", node.start_mark)
+            raise _Refusal("a tag is not supported; remove it, or quote the `!`", node.start_mark)
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, place, depth + 1)
         if isinstance(node, yaml.SequenceNode):
@@ -162,6 +167,6 @@ class _Reader(yaml.BaseLoader):
         if not isinstance(node.value, str):
             raise _Refusal("a key must be plain text; is a quote missing?", node.start_mark)
         if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in node.value):
-            raise _Refusal(f"{node.value!r} holds an escape that is not text", node.start_mark)
+            raise _Refusal("holds an escape that is not text; remove it", node.start_mark)
         self._characters += len(node.value)
         return node.value

@@ -2,12 +2,20 @@
 
 import re
 import shlex
+from collections.abc import Iterator
 from typing import Annotated, Any, Self
-from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
+from warmfleet.config.conceal import conceal
+from warmfleet.config.document import Place
 from warmfleet.config.fields import DISTINCT, VARIABLE, Duration, Section, between, parsed, refuse
+from warmfleet.config.units import parse_http_url
+
+
+def devices_of(entry: str) -> set[str]:
+    """An entry of `devices` such as "0,1" stands for two."""
+    return {device.strip() for device in entry.split(",")}
 
 
 def _split_command(command: str) -> tuple[str, ...]:
@@ -18,7 +26,7 @@ def _split_command(command: str) -> tuple[str, ...]:
     if not words:
         raise ValueError("give the command that starts one replica")
     if re.match(f"{VARIABLE}=", words[0]):
-        raise ValueError(f"no shell reads the command; move {words[0]} to `env`")
+        raise ValueError(f"no shell reads the command; move {conceal(words[0])} to `env`")
     for word in words:
         if word in ("&&", "||", "|", "&", ";", ">", ">>", "<", "2>&1") and word in command.split():
             raise ValueError(f"no shell reads the command; move the part with {word} to a script")
@@ -28,13 +36,9 @@ def _split_command(command: str) -> tuple[str, ...]:
 
 
 def _parse_url(text: str) -> str:
-    if "://" not in text:
-        raise ValueError(f"the scheme is missing; did you mean http://{text}?")
-    url = urlsplit(text)
-    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or " " in text:
-        raise ValueError("expected a URL such as http://127.0.0.1:8000")
-    root = f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
-    if url.path.strip("/") or url.query or url.fragment or "@" in url.netloc:
+    url = parse_http_url(text, "http://127.0.0.1:8000")
+    root = f"{url.scheme}://{url.netloc}"
+    if url.path.strip("/"):
         raise ValueError(f"give only the engine's scheme, host and port; did you mean {root}?")
     return root
 
@@ -128,6 +132,10 @@ class FleetSettings(Section):
             raise ValueError("needs exactly one of `local` (a `command`) and `static` (`urls`)")
         return self
 
-    @property
-    def devices(self) -> tuple[str, ...]:
-        return self.local.devices if self.local else ()
+    def claims(self) -> Iterator[tuple[Place, str]]:
+        """The devices and engines that another pool cannot have too, each with its place."""
+        for at, entry in enumerate(self.local.devices if self.local else ()):
+            for device in sorted(devices_of(entry)):
+                yield ("local", "devices", at), f"device {device}"
+        for at, url in enumerate(self.static.urls if self.static else ()):
+            yield ("static", "urls", at), url

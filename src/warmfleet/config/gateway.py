@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Iterator
 from typing import Annotated, Self
-from urllib.parse import SplitResult, urlsplit
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
@@ -21,33 +20,15 @@ from warmfleet.config.fields import (
     unknown,
 )
 from warmfleet.config.secret import Secret
-from warmfleet.config.units import Address, parse_size_bytes
+from warmfleet.config.units import Address, parse_http_url, parse_size_bytes, parse_url
 from warmfleet.core.policy import DEFAULT, HostedModel, Overflow, Policy, RequestClass, Tenant
 from warmfleet.errors import InputError
 
 _PRICED_TOKENS = 1_000_000
 
 
-def _split_url(text: str, schemes: Collection[str], example: str) -> SplitResult:
-    expected = f"expected a URL such as {example}"
-    try:
-        url = urlsplit(text)
-        has_address = url.hostname and url.port != 0
-    except ValueError:  # its message may quote a password
-        raise ValueError(expected) from None
-    if url.scheme not in schemes or not has_address or " " in text or not text.isprintable():
-        raise ValueError(expected)
-    return url
-
-
 def _parse_base_url(text: str) -> str:
-    url = _split_url(text, ("http", "https"), "https://api.example.com/v1")
-    if "@" in text:
-        raise ValueError("keep credentials out of the URL; use api_key: {env: NAME}")
-    if "?" in text or "#" in text:
-        raise ValueError(
-            "a base URL has no query or fragment; remove it, and use api_key for a key"
-        )
+    url = parse_http_url(text, "https://api.example.com/v1")
     for route in ("/chat/completions", "/completions", "/embeddings", "/responses"):
         if url.path.rstrip("/").endswith(route):
             raise ValueError(f"give the base URL, without {route}")
@@ -55,7 +36,7 @@ def _parse_base_url(text: str) -> str:
 
 
 def _parse_valkey_url(text: str) -> str:
-    url = _split_url(text, ("valkey", "valkeys", "redis", "rediss"), "valkey://127.0.0.1:6379")
+    url = parse_url(text, ("valkey", "valkeys", "redis", "rediss"), "valkey://127.0.0.1:6379")
     if url.password is not None or "password=" in url.query:
         raise ValueError("keep the password out of the URL; use password: {env: NAME}")
     if (database := url.path.strip("/")) and not database.isdecimal():
@@ -118,7 +99,7 @@ class ClassSettings(Section):
         None, alias="deadline", examples=["60s"]
     )
     """The longest wait for a first token. If absent, the model's objective sets it."""
-    degrade: DegradeSettings = Field(default_factory=DegradeSettings)
+    degrade: DegradeSettings = Field({}, validate_default=True)
     overflow: Annotated[tuple[str, ...], DISTINCT] = Field((), examples=[["hosted"]])
     """Endpoints from gateway.overflow, in the order in which they are tried."""
 
@@ -203,7 +184,7 @@ class GatewaySettings(Section):
     """Let in clients with no key, as the tenant `default`, despite keys or a public address."""
     request_log: NearbyPath | None = Field(None, examples=["requests"])
     """A folder for a log of requests, without their text, which `replay` reads."""
-    limits: LimitSettings = Field(default_factory=LimitSettings)
+    limits: LimitSettings = Field({}, validate_default=True)
     classes: Annotated[dict[str, ClassSettings], LABELLED] = Field(
         {}, examples=[{"background": {"priority": 10}}]
     )

@@ -12,11 +12,13 @@ from typing import Any
 
 from pydantic_core import ErrorDetails
 
+from warmfleet.config.conceal import conceal, is_secret_key
 from warmfleet.config.document import Document, Place
 
 _MOST_SHOWN = 50
-_ANY = "*"  # stands for a model's name or a position in a list
+_ANY = "*"  # stands for a name, such as a model's, or a position in a list
 _EXPECTED = {
+    "bool": "true or false",
     "int": "a whole number",
     "float": "a number",
     "finite": "a finite number",
@@ -131,6 +133,10 @@ def _name(place: Place) -> str:
 
 
 def _value_at(data: Any, place: Place) -> str:
+    keys = [part for part in place if isinstance(part, str)]
+    is_tenant = keys[:2] == ["gateway", "tenants"] and len(keys) <= 3  # as in `search: sk-123`
+    if is_tenant or any(map(is_secret_key, keys[-1:])):
+        return ""
     try:
         for part in place:
             data = data[part]
@@ -142,5 +148,6 @@ def _value_at(data: Any, place: Place) -> str:
 
 
 def _shown(text: str) -> str:
+    text = conceal(text)
     text = text if len(text) <= 80 else f"{text[:77]}..."
     return text if text and text.isprintable() and text == text.strip() else repr(text)

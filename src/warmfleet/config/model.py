@@ -199,31 +199,25 @@ class ModelSettings(Section):
     def _misfits(self) -> Iterator[tuple[Place, str]]:
         if self.replicas.min == 0 and self.fleet and self.fleet.static:
             yield ("replicas", "min"), "warmfleet cannot stop or wake a static fleet; use min: 1"
-        pools: list[tuple[Place, str, FleetSettings | None, ReplicaBounds]]
-        pools = [(("fleet",), "the model's own fleet", self.fleet, self.replicas)]
         for name, version in self.versions.items():
-            place, bounds = ("versions", name, "fleet"), version.replicas or self.replicas
-            pools.append((place, f"version {name}", version.fleet, bounds))
             if self.fleet and not version.fleet:
-                yield place, "is required, since a version runs on replicas of its own"
+                why = "is required, since a version runs on replicas of its own; add `fleet`"
+                yield ("versions", name, "fleet"), why
             if version.fleet and not self.fleet:
-                yield ("fleet",), f"is required, since version {name} has one"
+                yield ("fleet",), f"is required, since version {name} has one; add `fleet`"
         owners: dict[str, str] = {}
-        for place, title, fleet, bounds in pools:
-            if fleet is None:
+        pools: dict[str, ModelSettings | VersionSettings] = {DEFAULT: self, **self.versions}
+        for name, entry in pools.items():
+            if entry.fleet is None:
                 continue
-            if 0 < (count := len(fleet.devices)) < bounds.max:
-                why = f"replicas.max is {bounds.max}; list as many entries, or lower it to {count}"
+            place: Place = ("fleet",) if name == DEFAULT else ("versions", name, "fleet")
+            most = (entry.replicas or self.replicas).max
+            if entry.fleet.local and 0 < (count := len(entry.fleet.local.devices)) < most:
+                why = f"replicas.max is {most}; list as many entries, or lower it to {count}"
                 yield (*place, "local", "devices"), why
-            # An entry such as "0,1" names two devices.
-            claims = [
-                (("local", "devices", at), entry.split(","))
-                for at, entry in enumerate(fleet.devices)
-            ]
-            for inner, parts in claims:
-                for device in map(str.strip, parts):
-                    if (owner := owners.setdefault(device, title)) != title:
-                        yield (*place, *inner), f"{owner} uses {device} too; give each pool its own"
+            for inner, claim in entry.fleet.claims():
+                if (owner := owners.setdefault(claim, name)) != name:
+                    yield (*place, *inner), f"the pool {owner} has {claim}; give each its own"
 
     def pools(self, model: str, tick_s: float) -> list[tuple[Pool, FleetSettings | None]]:
         own = Pool(

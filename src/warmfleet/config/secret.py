@@ -9,7 +9,14 @@ from pydantic import Field, model_validator
 from warmfleet.config.fields import VARIABLE, NearbyPath, Section
 from warmfleet.errors import InputError
 
+KEY_STATUSES = (401, 403)
 _MOST_CHARACTERS = 8_000  # servers refuse a header line of about 8 KiB
+
+
+def describe_engine_status(status: int) -> str:
+    """An engine's HTTP status for the operator, with the fix if it is about the key."""
+    fix = ": set the model's `api_key` to the engine's key" if status in KEY_STATUSES else ""
+    return f"HTTP {status}{fix}"
 
 
 class Secret(Section):
@@ -42,7 +49,7 @@ class Secret(Section):
 
     def reveal(self) -> str:
         """The secret as it is now, fit for an HTTP header."""
-        secret = self._read().strip()
+        secret = self._read().decode("utf-8-sig", errors="replace").strip()
         if not secret:
             raise InputError(f"The secret in {self} is empty; put the key or password there.")
         if not (secret.isascii() and secret.isprintable() and len(secret) <= _MOST_CHARACTERS):
@@ -52,13 +59,13 @@ class Secret(Section):
             )
         return secret
 
-    def _read(self) -> str:
+    def _read(self) -> bytes:
         if self.file is None:
             if (text := os.environ.get(self.env or "")) is None:
                 raise InputError(f"A secret is missing: {self} is not set; export it.")
-            return text.removeprefix("\ufeff")
+            return os.fsencode(text)
         try:
-            with self.file.open(encoding="utf-8-sig", errors="replace") as file:
+            with self.file.open("rb") as file:
                 return file.read(2 * _MOST_CHARACTERS)
         except OSError as error:
             raise InputError(

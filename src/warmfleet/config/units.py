@@ -2,8 +2,11 @@
 
 import ipaddress
 import re
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from urllib.parse import SplitResult, urlsplit
 
 _UNIT_MS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1_000, "ms": 1}
 _UNIT_BYTES = {"B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
@@ -107,3 +110,25 @@ def parse_address(text: str) -> Address:
     if match[1] or re.fullmatch(r"[\d.]+", host):
         host = str(ipaddress.ip_address(host))
     return Address(host.lower(), port)
+
+
+def parse_url(text: str, schemes: Collection[str], example: str) -> SplitResult:
+    """A URL with a host. No complaint quotes it, since it may hold a password."""
+    with suppress(ValueError):
+        url = urlsplit(text)
+        is_plain = text.isprintable() and " " not in text
+        if is_plain and url.scheme in schemes and url.hostname and url.port != 0:
+            return url
+    raise ValueError(f"expected a URL such as {example}")
+
+
+def parse_http_url(text: str, example: str) -> SplitResult:
+    if "@" in text:
+        raise ValueError("keep credentials out of the URL; use api_key: {env: NAME}")
+    if "?" in text or "#" in text:
+        raise ValueError("remove the query or fragment; a key goes in api_key: {env: NAME}")
+    if text and "://" not in text:
+        raise ValueError(
+            f"the scheme is missing; did you mean {urlsplit(example).scheme}://{text}?"
+        )
+    return parse_url(text, ("http", "https"), example)
