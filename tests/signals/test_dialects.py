@@ -254,3 +254,26 @@ def test_any_damage_gives_a_sample_or_a_scrape_error(tails):
         assert dataclasses.replace(sample, running=None, notes=()) == EngineSample(
             at_s=7, waiting=2
         )
+
+
+def lora_info(running, at_s, most=2):
+    labels = f'max_lora="{most}",running_lora_adapters="{running}",waiting_lora_adapters="later"'
+    return f"vllm:lora_requests_info{{{labels}}} {at_s}"
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([], ((), None)),
+        (
+            [lora_info("a", 1.7e9), lora_info("b,c", "1.7000000001e+09"), lora_info("", 5)],
+            (("b", "c"), 2),
+        ),
+        ([lora_info("a", 1), lora_info("", 2)], ((), 2)),
+        ([lora_info("a", "NaN"), lora_info("b", 1, "None"), lora_info("c", "x")], (("b",), None)),
+        ([lora_info('a"b', 1)], ((), None)),
+    ],
+)
+def test_the_adapters_are_those_of_the_newest_series(lines, expected):
+    sample = read(VLLM_PAGE, *lines)
+    assert (sample.adapters, sample.max_adapters, sample.finished) == (*expected, 22)

@@ -35,6 +35,8 @@ async def test_a_sample_is_stamped_when_its_page_arrives(base, path):
     ("status", "body", "cause"),
     [
         (503, PAGE, "HTTP 503$"),
+        (401, b"", "HTTP 401.*`api_key`"),
+        (403, b"", "HTTP 403.*`api_key`"),
         (404, b"", "HTTP 404.*--enable-metrics"),
         (501, b"", "HTTP 501.*--metrics"),
         (200, b"\xff\xfe", "no metrics of a known engine"),

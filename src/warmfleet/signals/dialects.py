@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from warmfleet.core.samples import EngineSample, Histogram
-from warmfleet.signals.page import ScrapeError, Series, read_series
+from warmfleet.signals.page import ScrapeError, Series, read_newest_labels, read_series
 
 _Page = Mapping[str, list[Series]]
 
@@ -51,6 +51,7 @@ class _Dialect:
     # How the series of one number become one. Those not listed are added up.
     combine: Mapping[str, Callable[[list[Series]], float | None]] = field(default_factory=dict)
     shard_labels: tuple[str, ...] = ()  # series that differ only in these show the same requests
+    adapter_info: tuple[str, ...] = ()  # the spellings of a gauge with LoRA adapters in its labels
     always_shown: tuple[str, ...]  # fields whose absence the operator should hear of
 
     def spellings(self, signal: str) -> list[str]:
@@ -99,6 +100,7 @@ _VLLM = _Dialect(
         "output_lengths": "request_generation_tokens",
     },
     combine={"kv_use": _mean, "kv_tokens": _cache_size},
+    adapter_info=("vllm:lora_requests_info", "vllm_lora_requests_info"),
     always_shown=(
         "running", "waiting", "kv_use", "finished", "prompt_tokens", "output_tokens", "ttft_s",
     ),
@@ -166,6 +168,7 @@ def read_engine_page(text: str, at_s: float) -> EngineSample:
     for signal in dialect.histograms:
         histograms = (_histogram(page, name) for name in dialect.spellings(signal))
         signals[signal] = next(filter(None, histograms), None)
+    signals |= _adapters(read_newest_labels(text, dialect.adapter_info))
 
     notes = tuple(
         f"{signal} is unknown: tried {', '.join(dialect.spellings(signal))}"
@@ -181,6 +184,15 @@ def _dialect_of(text: str) -> _Dialect:
         if any("\n" + prefix in lines for prefix in dialect.prefixes):
             return dialect
     raise ScrapeError(f"no metrics of a known engine on the page ({METRICS_HINT})")
+
+
+def _adapters(labels: Mapping[str, str]) -> dict[str, Any]:
+    names = map(str.strip, labels.get("running_lora_adapters", "").split(","))
+    most = labels.get("max_lora", "")
+    return {
+        "adapters": tuple(filter(None, names)),
+        "max_adapters": int(most) if most.isdecimal() and len(most) < 10 else None,
+    }
 
 
 def _first_shards(series: list[Series], shard_labels: tuple[str, ...]) -> list[Series]:

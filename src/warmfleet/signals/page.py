@@ -4,8 +4,10 @@ prometheus-client needs about 11 ms for a vLLM page, nearly all of it on labels.
 scrape to scrape and from replica to replica, so it is handed each distinct set once.
 """
 
+import math
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -32,18 +34,39 @@ def read_series(text: str, names: Container[str]) -> dict[str, list[Series]]:
     for name, rest in _NAMED_LINE.findall(text):
         if name in names:
             try:
-                found.setdefault(name, []).append(_parse_series(rest))
+                labels, value = _split_series(rest)
+                found.setdefault(name, []).append(Series(_parse_labels(labels), value))
             except ValueError as error:
                 raise ScrapeError(f"unreadable metrics line {(name + rest)[:120]!r}") from error
     return found
 
 
-def _parse_series(after_name: str) -> Series:
+def read_newest_labels(text: str, names: Collection[str]) -> Mapping[str, str]:
+    """Of series whose value is the time of their last update, the labels of the newest.
+
+    An engine keeps every set of labels that it has ever shown, so no other is parsed. What is
+    unreadable here is passed over: it is not worth the rest of the page.
+    """
+    if not any(name in text for name in names):
+        return {}
+    newest, newest_s = "", -math.inf
+    for name, rest in _NAMED_LINE.findall(text):
+        if name in names:
+            with suppress(ValueError):
+                labels, at_s = _split_series(rest)
+                if at_s >= newest_s:
+                    newest, newest_s = labels, at_s
+    with suppress(ValueError):
+        return _parse_labels(newest)
+    return {}
+
+
+def _split_series(after_name: str) -> tuple[str, float]:
     if len(after_name) > _MAX_LINE_CHARS:
         raise ValueError("line too long")
     labels, brace, numbers = after_name.rpartition("}")
     value, *_timestamp = numbers.split()
-    return Series(_parse_labels(labels + brace), float(value))
+    return labels + brace, float(value)
 
 
 @lru_cache(maxsize=8192)

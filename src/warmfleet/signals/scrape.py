@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import aiohttp
 
+from warmfleet.config.secret import describe_engine_status
 from warmfleet.core.samples import EngineSample
 from warmfleet.signals.dialects import METRICS_HINT, read_engine_page
 from warmfleet.signals.page import ScrapeError
@@ -29,11 +30,12 @@ async def scrape(
 
 async def _fetch(session: aiohttp.ClientSession, url: str, timeout_s: float) -> bytearray:
     timeout = aiohttp.ClientTimeout(total=timeout_s)
+    # The session may carry the model's key, which a redirect would take elsewhere.
     async with session.get(url, timeout=timeout, allow_redirects=False) as response:
         if response.status != 200:
             # With metrics off, SGLang has no such route and llama.cpp answers 501.
             hint = f" ({METRICS_HINT})" if response.status in (404, 501) else ""
-            raise ScrapeError(f"/metrics answered HTTP {response.status}{hint}")
+            raise ScrapeError(f"/metrics answered {describe_engine_status(response.status)}{hint}")
         page = bytearray()
         async for chunk in response.content.iter_any():
             page += chunk
