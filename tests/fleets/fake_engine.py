@@ -30,6 +30,7 @@ class Handler(socketserver.StreamRequestHandler):
             time.sleep(0.01)
         healthy = path == os.environ.get("HEALTH", "/health") and not asked("sick")
         status = 200 if healthy or path == "/about" else 503
+        status = 401 if asked("locked") else status
         about = {"pid": os.getpid(), "argv": sys.argv[2:], "env": dict(os.environ)}
         self.wfile.write(f"HTTP/1.0 {status} -\r\n\r\n{json.dumps(about)}".encode())
 

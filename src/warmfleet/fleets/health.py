@@ -5,6 +5,8 @@ from collections.abc import Collection
 
 import aiohttp
 
+from warmfleet.config.secret import KEY_STATUSES, describe_engine_status
+
 _TIMEOUT_S = 10.0  # a busy engine on a CPU answers slowly
 _PROMPT_S = 0.2  # an answer within this counts in the same turn
 _TOLERATED_FAILURES = 2
@@ -17,6 +19,7 @@ class Health:
         self._session = session
         self.url = url
         self.has_passed = False
+        self.wants_key = False
         self.last_failure = "no answer yet"
         self._failures = 0
         self._check: asyncio.Task[None] | None = None
@@ -40,8 +43,10 @@ class Health:
     async def _ask(self) -> None:
         timeout = aiohttp.ClientTimeout(total=_TIMEOUT_S)
         try:
+            # The session may carry the model's key, which a redirect would take elsewhere.
             async with self._session.get(self.url, timeout=timeout, allow_redirects=False) as reply:
-                failure = "" if reply.status == 200 else f"HTTP {reply.status}"
+                self.wants_key = reply.status in KEY_STATUSES
+                failure = "" if reply.status == 200 else describe_engine_status(reply.status)
         except TimeoutError:
             failure = f"no answer in {_TIMEOUT_S:g} s"
         except (aiohttp.ClientError, ValueError) as error:

@@ -13,7 +13,8 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from warmfleet.config.fleet import LocalSettings
+from warmfleet.config.fleet import LocalSettings, devices_of
+from warmfleet.core.policy import DEFAULT
 from warmfleet.core.pool import Pool
 from warmfleet.errors import InputError
 from warmfleet.fleets.logs import Logs
@@ -34,7 +35,9 @@ class Launcher:
         self._settings = settings
         self._directory = directory
         self._owner, self._pool = _owner_key(state_dir), _pool_key(pool)
-        self._id_prefix = re.sub(r"[^A-Za-z0-9]+", "-", pool.model)[-40:].strip("-") or "replica"
+        self._model = _digest(pool.model)
+        title = pool.model if pool.name == DEFAULT else f"{pool.model}-{pool.name}"
+        self._id_prefix = re.sub(r"[^A-Za-z0-9]+", "-", title)[-40:].strip("-") or "replica"
         # Last, so that `python` still means what it does in the operator's shell.
         path = settings.env.get("PATH", os.environ.get("PATH", os.defpath))
         self._path = f"{path}{os.pathsep}{Path(sys.executable).parent}"
@@ -45,6 +48,15 @@ class Launcher:
         ours = (self._owner, self._pool)
         return [group for group in find_groups() if (group.marker.owner, group.marker.pool) == ours]
 
+    def unclaimed(self, entries: Iterable[str]) -> list[str]:
+        """The entries that no other pool of the model runs on, as it may under older settings."""
+        claimed: set[str] = set()
+        for marker in (group.marker for group in find_groups()):
+            is_sibling = (marker.owner, marker.model) == (self._owner, self._model)
+            if is_sibling and marker.pool != self._pool:
+                claimed |= devices_of(marker.device)
+        return [entry for entry in entries if not devices_of(entry) & claimed]
+
     def start(self, devices: Iterable[str], now_s: float) -> Iterator[Group]:
         """Start a replica on each device. An OSError ends the series."""
         markers = [group.marker for group in find_groups()]
@@ -54,7 +66,9 @@ class Launcher:
             port = _free_port(promised_ports)
             promised_ports.add(port)
             replica_id = f"{self._id_prefix}-{secrets.token_hex(4)}"
-            marker = Marker(self._owner, self._pool, self.recipe, replica_id, port, device, now_s)
+            marker = Marker(
+                self._owner, self._pool, self.recipe, replica_id, port, device, now_s, self._model
+            )
             command = [_fill(word, marker) for word in self._settings.command]
             variables = {name: _fill(value, marker) for name, value in self._settings.env.items()}
             environment = {**os.environ, **variables, "PATH": self._path}
@@ -69,8 +83,9 @@ class Launcher:
         else:
             fix = "install it, or give its full path"
         if not shutil.which(program, path=self._path):
+            version = "" if pool.name == DEFAULT else f".versions.{pool.name}"
             raise InputError(
-                f"models.{pool.model}.fleet.local.command, run in {self._directory}: "
+                f"models.{pool.model}{version}.fleet.local.command, run in {self._directory}: "
                 f"there is no program {program!r}; {fix}"
             )
 

@@ -136,6 +136,8 @@ class LocalFleet:
     def _start(self, count: int, now_s: float) -> None:
         held = {member.group.marker.device for member in self._members.values()}
         free = [device for device in self._devices if device not in held]
+        if count and free:
+            free = self._launcher.unclaimed(free)
         devices = free[:count] if self._devices else [""] * count
         self._short_of_devices = count - len(devices)
         if not devices:
@@ -194,7 +196,8 @@ class LocalFleet:
             yield f"Every entry of `devices` is in use, with {self._short_of_devices} more wanted."
         for member in self._unsignalled():
             marker = member.group.marker
-            if member.state is ReplicaState.UNREADY:
+            # A replica that asks for a key would otherwise seem to be starting until its timeout.
+            if member.state is ReplicaState.UNREADY or member.health.wants_key:
                 yield f"Replica {marker.id} fails its health check ({member.health.last_failure})."
             if marker.recipe != self._launcher.recipe:
                 yield f"Replica {marker.id} keeps an earlier `command` or `env` until it stops."

@@ -52,6 +52,7 @@ class Marker(msgspec.Struct, frozen=True):
     port: int
     device: str
     ordered_at_s: float
+    model: str = ""  # stands for its name, and is the same for all its pools
 
 
 class Group:
