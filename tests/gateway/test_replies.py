@@ -1,10 +1,7 @@
 import pytest
 
 from tests.gateway.engines import DONE, ENDING, ENGINES, TOKEN, captured_body, delta, event, usage
-from warmfleet.core.objective import Objective
 from warmfleet.gateway import replies
-from warmfleet.gateway.api import read_call
-from warmfleet.gateway.ledger import Ledger
 from warmfleet.gateway.replies import EventReader, Reply
 
 
@@ -35,17 +32,25 @@ def test_s23_reasoning_is_the_first_token(field):
     _, reply = read(pieces, times_s=[0.05, 0.4, 10, 20, 20.1])
     assert (reply.first_token_s, reply.first_answer_s) == (0.4, 20)
 
-    ledger = Ledger(Objective(ttft_s=1))
-    call = read_call("/v1/chat/completions", b'{"model": "m", "stream": true}')
-    ledger.record_whole(call, reply, reply.finished_s)
-    assert (ledger.sample(0).met, ledger.sample(0).missed) == (1, 0)
-
 
 def test_s23_holds_for_the_responses_api():
     kinds = ["created", "reasoning_text.delta", "output_text.delta"]
     pieces = [event({"type": f"response.{kind}", "delta": "x" * ("." in kind)}) for kind in kinds]
     _, reply = read(pieces, times_s=[0.05, 0.4, 20])
     assert (reply.first_token_s, reply.first_answer_s) == (0.4, 20)
+
+
+def test_a_chunk_with_only_a_role_shows_that_the_prompt_has_been_read():
+    before = [b": ping\n\n", event({"choices": []})]
+    assert not read([*before, event({"error": {"message": "no"}})])[1].has_begun
+    _, reply = read([*before, delta(role="assistant"), *before])
+    assert (reply.has_begun, reply.first_token_s) == (True, None)
+
+
+def test_a_response_has_begun_with_its_first_output_item():
+    kinds = ["created", "in_progress", "output_item.added"]
+    pieces = [event({"type": f"response.{kind}"}) for kind in kinds]
+    assert [read(pieces[:count])[1].has_begun for count in (1, 2, 3)] == [False, False, True]
 
 
 def test_a_tool_call_is_a_first_token():

@@ -6,7 +6,7 @@ gateway does not change reaches the engine byte for byte.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -26,6 +26,7 @@ _OUTPUT_LIMITS = {
     COMPLETIONS: ("max_tokens",),
     RESPONSES: ("max_output_tokens",),
 }
+_LLAMA_CPP_LIMITS = ("n_predict", "max_completion_tokens")  # it prefers these, on any route
 _PROBES: dict[str, dict[str, object]] = {
     CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
     COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
@@ -59,10 +60,12 @@ class Call:
         fields = split_object(self.body)
         names = _OUTPUT_LIMITS[self.route]
         limits = _limits(fields, names) or {names[0]: None}
-        limits |= _limits(fields, ("min_tokens", "n_predict"))  # llama.cpp prefers n_predict
+        limits |= _limits(fields, _LLAMA_CPP_LIMITS)
         over = [name for name, limit in limits.items() if limit is None or limit > max_tokens]
         if not over:
             return None
+        if (_count(fields.get("min_tokens")) or 0) > max_tokens:
+            over.append("min_tokens")
         body = _changed(fields, dict.fromkeys(over, max_tokens))
         most = _most_output_tokens(self.route, split_object(body))
         return replace(self, body=body, max_output_tokens=most)
@@ -93,7 +96,7 @@ def read_call(route: str, body: bytes) -> Call:
     elif had_priority or repeats:
         body = _encode(fields)
 
-    choices = (_count(fields["n"]) if "n" in fields else None) or 1
+    choices = _count(fields.get("n")) or 1
     most = _most_output_tokens(route, fields)
     prompt = measure(route, asked.model, fields)
     return Call(route, asked.model, body, streamed, hides_usage, choices, most, prompt)
@@ -119,6 +122,8 @@ class _Asked(msgspec.Struct):
 _ASKED = _Asked.__struct_fields__
 _ANY_OBJECT = dict[object, Raw]  # with keys of this type, the decoder shows each to a hook
 _decode_asked = msgspec.json.Decoder(_Asked).decode
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_decode_count = msgspec.json.Decoder(_Count, strict=False).decode  # vLLM takes "5" and 5.0
 _encode = msgspec.json.Encoder().encode
 
 
@@ -142,7 +147,11 @@ def _split(json: bytes | Raw) -> tuple[dict[str, Raw], bool]:
 
 def _changed(fields: Mapping[str, Raw], changes: Mapping[str, object]) -> bytes:
     """The changes go last, where they win even with a parser that takes `MODEL` for `model`."""
-    return _encode({name: raw for name, raw in fields.items() if name not in changes} | {**changes})
+    changed: dict[str, object] = {**fields}
+    for name, value in changes.items():
+        changed.pop(name, None)
+        changed[name] = value
+    return _encode(changed)
 
 
 def _most_output_tokens(route: str, fields: Mapping[str, Raw]) -> int | None:
@@ -162,8 +171,11 @@ def _limits(fields: Mapping[str, Raw], names: tuple[str, ...]) -> dict[str, int 
     return {name: _count(fields[name]) for name in names if fields.get(name, _NULL) != _NULL}
 
 
-def _count(raw: Raw) -> int | None:
-    return int(text) if len(raw) < 10 and (text := bytes(raw)).isdigit() else None
+def _count(raw: Raw | None) -> int | None:
+    try:
+        return None if raw is None else _decode_count(raw)
+    except msgspec.DecodeError:
+        return None
 
 
 _DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")  # as int8: +1, -1, and 0

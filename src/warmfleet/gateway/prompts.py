@@ -5,7 +5,7 @@ Nothing here is ever an error: whether a prompt is valid is for the engine to sa
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 from zlib import crc32
@@ -35,12 +35,11 @@ def measure(route: str, model: str, fields: Mapping[str, msgspec.Raw]) -> Prompt
     text = _Text()
     sequences = 1
     if route == RESPONSES:
-        text.add_definitions(fields.get("tools"))
+        text.add_definitions(fields, ("tools",))
         text.add(_parse(fields.get("instructions")))
         text.add(_parse(fields.get("input")))
     elif route == CHAT or "messages" in fields:  # vLLM embeds conversations too
-        for name in ("tools", "functions", "documents"):
-            text.add_definitions(fields.get(name))
+        text.add_definitions(fields, ("tools", "functions", "documents"))
         text.add(_parse(fields.get("messages")))
     if route not in (CHAT, RESPONSES):
         raw = fields.get("prompt" if route == COMPLETIONS else "input")
@@ -52,20 +51,22 @@ def measure(route: str, model: str, fields: Mapping[str, msgspec.Raw]) -> Prompt
             sequences = max(len(prompts), 1)
 
     data = "".join(text.pieces).encode()
-    ends = range(BLOCK_BYTES, min(len(data), MAX_BLOCKS * BLOCK_BYTES) + 1, BLOCK_BYTES)
-    blocks = _chain([data[end - BLOCK_BYTES : end] for end in ends], seed) if sequences == 1 else ()
+    starts = _block_starts(len(data) if sequences == 1 else 0, BLOCK_BYTES)
+    blocks = tuple([seed := crc32(data[at : at + BLOCK_BYTES], seed) for at in starts])
     return PromptSize(len(data) - _MARK_BYTES * text.media, 0, text.media, sequences, blocks)
 
 
 # The keys under which a part holds, or points to, something that is not text.
-_MEDIA_KEYS = frozenset(
-    "image image_url image_embeds audio audio_url audio_embeds input_audio video video_url"
-    " input_video file file_id file_data file_url source".split()
+_MEDIA_KEYS = (
+    {"image", "image_url", "image_embeds", "video", "video_url", "input_video"}
+    | {"audio", "audio_url", "audio_embeds", "input_audio"}
+    | {"file", "file_id", "file_data", "file_url", "source"}
 )
 # What a chat template leaves out. Clients change some of these from one turn to the next.
-_UNREAD_KEYS = frozenset(
-    "type id call_id tool_call_id status index detail filename uuid cache_control annotations"
-    " logprobs encrypted_content".split()
+_UNREAD_KEYS = (
+    {"id", "call_id", "tool_call_id", "uuid", "index"}
+    | {"type", "status", "detail", "filename"}
+    | {"cache_control", "annotations", "logprobs", "encrypted_content"}
 )
 _NOT_TEXT_KEYS = _MEDIA_KEYS | _UNREAD_KEYS
 _MARK_BYTES = 8
@@ -84,10 +85,11 @@ class _Text:
         self.pieces: list[str] = []
         self.media = 0
 
-    def add_definitions(self, raw: msgspec.Raw | None) -> None:
+    def add_definitions(self, fields: Mapping[str, msgspec.Raw], names: tuple[str, ...]) -> None:
         """A template writes tools out as JSON, so their keys count too."""
-        if raw is not None and (definitions := _parse(raw)):
-            self.pieces.append(_encode_sorted(definitions).decode())
+        for name in names:
+            if name in fields and (definitions := _parse(fields[name])):
+                self.pieces.append(_encode_sorted(definitions).decode())
 
     def add(self, value: Any) -> None:
         if type(value) is dict:
@@ -149,14 +151,14 @@ def _measure_ids(json: bytes, seed: int) -> PromptSize:
     sequences = max(json.count(b"[") - 1, 1)
     if sequences > 1:
         return PromptSize(token_ids=count, sequences=sequences)
-    hashed = min(count // BLOCK_TOKENS, MAX_BLOCKS) * BLOCK_TOKENS
-    ids = json.strip(b"[]").split(b",", hashed)
-    blocks = (b",".join(ids[at : at + BLOCK_TOKENS]) for at in range(0, hashed, BLOCK_TOKENS))
-    return PromptSize(token_ids=count, blocks=_chain(blocks, seed))
+    starts = _block_starts(count, BLOCK_TOKENS)
+    ids = json.strip(b"[]").split(b",", starts.stop)
+    blocks = [seed := crc32(b",".join(ids[at : at + BLOCK_TOKENS]), seed) for at in starts]
+    return PromptSize(token_ids=count, blocks=tuple(blocks))
 
 
-def _chain(blocks: Iterable[bytes], seed: int) -> tuple[int, ...]:
-    return tuple([seed := crc32(block, seed) for block in blocks])
+def _block_starts(length: int, block_length: int) -> range:
+    return range(0, min(length // block_length, MAX_BLOCKS) * block_length, block_length)
 
 
 _FIRST_PER_BYTE, _PER_BYTE_DOUBT = 0.25, 0.1  # a first guess, and its standard deviation

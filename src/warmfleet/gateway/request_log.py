@@ -14,6 +14,7 @@ import msgspec
 from warmfleet.errors import InputError
 
 MAX_UNWRITTEN_BYTES = 16 * 2**20
+FLUSH_PATIENCE_S = 0.25
 _DAY_S = 86_400
 
 _log = logging.getLogger(__name__)
@@ -74,15 +75,18 @@ class RequestLog:
         self._unwritten_bytes += len(lines) - before
 
     async def flush(self) -> None:
-        """Start to write what has been added, unless a write is under way. It does not wait."""
-        if self._lines and (self._writing is None or self._writing.done()):
-            self._writing = asyncio.create_task(self._write())
+        """Write what has been added. On a slow disk this returns early, and the write goes on."""
+        await asyncio.wait([self._start_writing()], timeout=FLUSH_PATIENCE_S)
 
     async def close(self) -> None:
         """Wait until all that has been added is written."""
-        if self._writing:
-            await self._writing
-        await self._write()
+        while self._unwritten_bytes:
+            await asyncio.shield(self._start_writing())
+
+    def _start_writing(self) -> asyncio.Task[None]:
+        if self._writing is None or self._writing.done():
+            self._writing = asyncio.create_task(self._write())
+        return self._writing
 
     async def _write(self) -> None:
         for day in list(self._lines):
@@ -93,7 +97,8 @@ class RequestLog:
                 await asyncio.to_thread(_append, path, lines)
             except OSError as error:
                 self._drop(lines.count(b"\n"), error.strerror)
-            self._unwritten_bytes -= len(lines)
+            finally:
+                self._unwritten_bytes -= len(lines)
 
     def _drop(self, entries: int, why: str | None) -> None:
         if not self.dropped:

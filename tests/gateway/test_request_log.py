@@ -1,0 +1,104 @@
+import asyncio
+import json
+import resource
+import stat
+import threading
+
+import pytest
+
+from warmfleet.errors import InputError
+from warmfleet.gateway import request_log
+from warmfleet.gateway.request_log import Entry, RequestLog
+from warmfleet.traffic.load import load_trace
+
+MIDNIGHT_S = 1_798_156_800  # 2026-12-25 in UTC
+
+
+def entry(at_s=0.0, **fields):
+    usual = {"model": "chat", "tenant": "a", "priority": "default", "outcome": "met", "status": 200}
+    lengths = {"prompt_tokens": 40, "output_tokens": 9}
+    return Entry(timestamp=MIDNIGHT_S + at_s, **usual | lengths | fields)
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+async def test_each_day_and_writer_has_a_private_file(tmp_path):
+    folder = tmp_path / "new" / "requests"
+    one, other = RequestLog(folder), RequestLog(folder)
+    for at_s in (0, -0.5, 1):
+        one.add(entry(at_s, tenant='a"\n'))
+        await one.flush()
+    other.add(entry())
+    await one.close()
+    await other.close()
+
+    files = sorted((path.name[:10], len(rows(path))) for path in folder.glob("*.jsonl"))
+    assert files == [("2026-12-24", 1), ("2026-12-25", 1), ("2026-12-25", 2)]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
+
+
+async def test_the_replay_reads_it_in_order_of_arrival(tmp_path):
+    log = RequestLog(tmp_path)
+    log.add(entry(2.5, prompt_tokens=3, outcome="shed", step="shed", estimated=True, status=429))
+    log.add(entry(0.25, prompt_tokens=1, hash_ids=(2**32 - 1, 0), replica="r", ttft_s=0.1))
+    log.add(entry(1, prompt_tokens=2, step="degraded", queue_s=0.0, latency_s=2.0))
+    await log.close()
+
+    [path] = tmp_path.iterdir()
+    trace = load_trace(path)
+    [requests] = trace.batches()
+    assert trace.origin_unix_s == MIDNIGHT_S + 0.25
+    assert list(requests.time_s) == [0, 0.75, 2.25]
+    assert list(requests.prompt_tokens) == [1, 2, 3]
+
+
+async def test_a_stuck_disk_costs_entries_but_neither_time_nor_memory(
+    tmp_path, monkeypatch, caplog
+):
+    unstuck, append = threading.Event(), request_log._append
+    monkeypatch.setattr(request_log, "_append", lambda *what: unstuck.wait(10) and append(*what))
+    monkeypatch.setattr(request_log, "MAX_UNWRITTEN_BYTES", 5000)
+    monkeypatch.setattr(request_log, "FLUSH_PATIENCE_S", 0.001)
+    log = RequestLog(tmp_path)
+    for at_s in range(100):
+        log.add(entry(at_s))
+        await log.flush()
+    closing = asyncio.create_task(log.close())
+    await asyncio.sleep(0.01)
+    assert not closing.done()
+    unstuck.set()
+    await closing
+
+    [path] = tmp_path.iterdir()
+    assert 5000 <= path.stat().st_size < 5500
+    assert [row["timestamp"] - MIDNIGHT_S for row in rows(path)] == list(range(100 - log.dropped))
+    assert len(caplog.records) == 1
+
+
+async def test_a_failed_write_leaves_no_half_line_and_later_ones_succeed(tmp_path, caplog):
+    log = RequestLog(tmp_path)
+    log.add(entry(0))
+    await log.close()
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, usual[1]))
+    try:
+        for _ in range(2):
+            log.add(entry(1))
+            log.add(entry(1, hash_ids=(1,) * 2**20))
+            await log.close()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    log.add(entry(2))
+    await log.close()
+
+    [path] = tmp_path.iterdir()
+    assert [row["timestamp"] - MIDNIGHT_S for row in rows(path)] == [0, 2]
+    assert (log.dropped, len(caplog.records)) == (4, 1)
+
+
+def test_a_folder_that_cannot_be_written_is_bad_input(tmp_path):
+    (tmp_path / "taken").touch()
+    with pytest.raises(InputError, match=r"taken.*gateway\.request_log"):
+        RequestLog(tmp_path / "taken")
