@@ -121,7 +121,7 @@ def test_for_another_model_is_as_if_the_client_had_asked_for_it():
         (COMPLETIONS, {"max_completion_tokens": 5}, {"max_tokens": 100}),
         (
             COMPLETIONS,
-            {"max_tokens": 5, "max_completion_tokens": 500},
+            {"max_tokens": 100, "max_completion_tokens": 500},
             {"max_completion_tokens": 100},
         ),
         (RESPONSES, {}, {"max_output_tokens": 100}),

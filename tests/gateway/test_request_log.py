@@ -9,6 +9,7 @@ import pytest
 from warmfleet.errors import InputError
 from warmfleet.gateway import request_log
 from warmfleet.gateway.request_log import Entry, RequestLog
+from warmfleet.traffic.limits import MAX_TOKENS
 from warmfleet.traffic.load import load_trace
 
 MIDNIGHT_S = 1_798_156_800  # 2026-12-25 in UTC
@@ -52,6 +53,14 @@ async def test_the_replay_reads_it_in_order_of_arrival(tmp_path):
     assert trace.origin_unix_s == MIDNIGHT_S + 0.25
     assert list(requests.time_s) == [0, 0.75, 2.25]
     assert list(requests.prompt_tokens) == [1, 2, 3]
+
+
+async def test_an_absurd_request_does_not_spoil_the_file_for_the_replay(tmp_path):
+    log = RequestLog(tmp_path)
+    log.add(entry(prompt_tokens=10**30, output_tokens=-1))
+    await log.close()
+    [requests] = load_trace(*tmp_path.iterdir()).batches()
+    assert (requests.prompt_tokens[0], requests.output_tokens[0]) == (MAX_TOKENS, 1)
 
 
 async def test_a_stuck_disk_costs_entries_but_neither_time_nor_memory(
