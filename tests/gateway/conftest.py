@@ -1,6 +1,7 @@
 import asyncio
 import json
 import socket
+from dataclasses import replace
 
 import aiohttp
 import pytest
@@ -8,8 +9,9 @@ import uvloop
 from prometheus_client import CollectorRegistry
 
 from tests.gateway.engines import Engine
-from warmfleet.core.objective import Objective
+from tests.settings import settings_of
 from warmfleet.gateway import server
+from warmfleet.gateway.link import Assignment, ReadyReplica
 
 
 @pytest.hookimpl(optionalhook=True)  # an older pytest-asyncio runs these on the default loop
@@ -20,12 +22,19 @@ def pytest_asyncio_loop_factories(config, item):
 class Rig:
     """A gateway for the model `smol`, its engines and a client."""
 
-    def __init__(self):
+    def __init__(self, folder):
+        self.folder = folder
         self.engines = []
         self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
 
-    async def start(self, *scripts, objective=None):
-        self.gateway = server.Gateway({"smol": objective or Objective(ttft_s=30)})
+    async def start(self, *scripts, slo=None, gateway=None, model=None, others=(), **allowed):
+        """`gateway` and `model` are their sections of fleet.yaml. `allowed` is of each replica."""
+        usual = {"slo": slo or {"ttft": "30s"}, "replicas": {"max": 9}}
+        models = {"smol": usual | (model or {})} | dict.fromkeys(others, usual)
+        self.settings = settings_of(self.folder, {"gateway": gateway or {}, "models": models})
+        self.gateway = server.Gateway(self.settings)
+        self.pool = self.gateway.pools["smol", "default"]
+        self.allowance = replace(self.pool.dispatcher.allowance, **{"ramp_s": 0.0} | allowed)
         self.port = await self.gateway.start("127.0.0.1", 0)
         self.url = f"http://127.0.0.1:{self.port}"
         engines = [await self.add_engine(script) for script in scripts]
@@ -38,8 +47,11 @@ class Rig:
         self.engines.append(engine)
         return engine
 
-    def route_to(self, **urls):
-        self.gateway.set_replicas("smol", urls)
+    def route_to(self, pool=None, /, *, ready_in_s=600.0, **urls):
+        pool = pool or self.pool
+        replicas = tuple(ReadyReplica(name, url) for name, url in urls.items())
+        assigned = {"allowance": self.allowance, "weight": pool.weight, "ready_in_s": ready_in_s}
+        pool.assign(Assignment(replicas=replicas, **assigned))
 
     def post(self, route="/v1/chat/completions", headers=None, **fields):
         return self.http.post(self.url + route, json={"model": "smol"} | fields, headers=headers)
@@ -58,26 +70,27 @@ class Rig:
     def metric(self, name, **labels):
         registry = CollectorRegistry()
         registry.register(self.gateway)
-        return registry.get_sample_value(f"warmfleet_gateway_{name}", {"model": "smol"} | labels)
+        if not name.startswith(("tenant", "overflow", "rejected")):
+            labels = {"model": "smol", "version": "default"} | labels
+        return registry.get_sample_value(f"warmfleet_gateway_{name}", labels)
 
     @property
     def outcomes(self):
-        [family] = [one for one in self.gateway.collect() if one.name.endswith("gateway_requests")]
-        return {one.labels["outcome"]: one.value for one in family.samples if one.value}
+        return {name: count for name, count in self.pool.report(0).outcomes.items() if count}
 
     @property
     def sample(self):
-        return self.gateway.sample("smol", 0)
+        return self.pool.report(0).sample
 
     @property
     def in_flight(self):
-        return self.gateway.in_flight("smol")
+        return self.pool.report(0).in_flight
 
 
 @pytest.fixture
-async def rig(monkeypatch, caplog):
+async def rig(monkeypatch, caplog, tmp_path):
     monkeypatch.setattr(server, "SWEEP_INTERVAL_S", 0.02)
-    rig = Rig()
+    rig = Rig(tmp_path)
     yield rig
     await rig.http.close()
     await rig.gateway.close(0)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from warmfleet.core.objective import Objective
-from warmfleet.gateway.api import read_call
+from warmfleet.gateway.call import read_call
 from warmfleet.gateway.ledger import Ledger
 from warmfleet.gateway.replies import Reply
 
@@ -13,11 +13,6 @@ BOTH = Objective(ttft_s=3, tpot_s=0.1)
 
 def call(route=CHAT, **fields):
     return read_call(route, json.dumps({"model": "m"} | fields).encode())
-
-
-def outcome(ledger):
-    [only] = [outcome for outcome, count in ledger.outcomes.items() if count]
-    return only
 
 
 @pytest.mark.parametrize(
@@ -37,8 +32,10 @@ def test_a_reply_in_one_piece_has_the_time_of_a_stream_of_its_length(
     objective, route, tokens, latency_s, expected
 ):
     ledger = Ledger(objective)
-    ledger.record_whole(call(route), Reply(output_tokens=tokens), latency_s)
-    assert outcome(ledger) == expected
+    reply = Reply(output_tokens=tokens, finished_s=latency_s)
+    outcome = ledger.judge_whole(call(route), reply, latency_s)
+    assert outcome == expected
+    ledger.record(outcome, call(route), reply)
     assert ledger.ttft_s.histogram().count == ledger.tpot_s.histogram().count == 0
 
 
@@ -54,9 +51,7 @@ def test_a_reply_in_one_piece_has_the_time_of_a_stream_of_its_length(
     ],
 )
 def test_a_stream_is_judged_on_its_first_token_and_its_pace(reply, expected):
-    ledger = Ledger(BOTH)
-    ledger.record_whole(call(stream=True), reply, 10)
-    assert outcome(ledger) == expected
+    assert Ledger(BOTH).judge_whole(call(stream=True), reply, 10) == expected
 
 
 @pytest.mark.parametrize(
@@ -77,5 +72,5 @@ def test_leaving_is_a_miss_only_once_the_objective_is_out_of_reach(
     fields, first_token_s, elapsed_s, missed
 ):
     ledger = Ledger(BOTH)
-    ledger.record_abandoned(call(**fields), Reply(first_token_s=first_token_s), elapsed_s)
+    ledger.record(ledger.judge_abandoned(call(**fields), first_token_s, elapsed_s), call(), None)
     assert (ledger.sample(0).met, ledger.sample(0).missed) == (0, missed)

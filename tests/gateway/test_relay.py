@@ -25,9 +25,7 @@ from tests.gateway.engines import (
     until,
     whole,
 )
-from warmfleet.core.objective import Objective
 from warmfleet.gateway import exchange, replies, upstream
-from warmfleet.gateway.replicas import ReplicaSet
 
 FULL_STREAM = [STREAM_HEAD, chunk(TOKEN), chunk(ENDING), END]
 
@@ -105,7 +103,7 @@ async def test_s19_counts_return_to_zero_however_requests_end(rig, monkeypatch):
 
 @pytest.mark.parametrize("stream", [True, False])
 async def test_a_client_that_leaves_cancels_the_engine(rig, stream):
-    [engine] = await rig.start([WAIT_FOR_HANG_UP], objective=Objective(ttft_s=0.01))
+    [engine] = await rig.start([WAIT_FOR_HANG_UP], slo={"ttft": "10ms"})
     _, writer = await rig.send_raw(stream=stream)
     await until(lambda: engine.requests)
     await asyncio.sleep(0.02)
@@ -125,7 +123,7 @@ async def test_a_client_that_leaves_with_the_whole_answer_was_served(rig):
 
 async def test_a_role_chunk_does_not_stop_the_first_token_clock(rig):
     script = [STREAM_HEAD, chunk(delta(role="assistant")), 0.1, *FULL_STREAM[1:]]
-    await rig.start(script, objective=Objective(ttft_s=0.05))
+    await rig.start(script, slo={"ttft": "50ms"})
     await rig.ask(stream=True)
     assert rig.outcomes == {"late": 1}
 
@@ -214,21 +212,6 @@ async def test_a_replica_rests_after_three_errors_in_a_row_and_not_after_one(rig
     for _ in range(20):
         await rig.ask()
     assert 3 <= len(failing.requests) <= 4
-
-
-def test_rests_double_until_a_success_and_never_empty_the_fleet():
-    replicas = ReplicaSet()
-    replicas.update({"a": "http://127.0.0.1"})
-    replica = replicas.acquire(0, [])
-    ends_s = []
-    for now_s in (0, 0.5, 1, 3, 7, 15, 31):
-        replica.rest(now_s)
-        ends_s.append(replica.rests_until_s)
-    assert ends_s == [1, 1, 3, 7, 15, 31, 47]
-    assert replicas.acquire(32, []) is replica
-    replica.note_success()
-    replica.rest(50)
-    assert replica.rests_until_s == 51
 
 
 async def test_idle_connections_are_reused_few_and_short_lived(rig, monkeypatch):

@@ -24,7 +24,8 @@ from tests.gateway.engines import (
     until,
     whole,
 )
-from warmfleet.gateway import api, server
+from warmfleet.gateway import intake, server
+from warmfleet.gateway.call import read_call
 
 CHAT = {"model": "smol", "messages": [{"role": "user", "content": "The capital of France?"}]}
 
@@ -166,12 +167,11 @@ async def test_a_bad_request_is_turned_down_and_is_not_demand(rig, body, status,
 def test_only_real_nesting_counts():
     in_text = json.dumps({"model": "smol", "a": "\\", "b": '"[' * 200, "c": [{}] * 200}).encode()
     for body in (nested(64), nested(64)[:-1] + b', "y": []}', in_text):
-        assert api.read_call("/v1/completions", body).body == body
+        assert read_call("/v1/completions", body).body == body
 
 
-async def test_a_body_past_the_limit_is_refused_however_it_is_sent(rig, monkeypatch):
-    monkeypatch.setattr(api, "MAX_BODY_BYTES", 2**20)
-    await rig.start([ANSWER])
+async def test_a_body_past_the_limit_is_refused_however_it_is_sent(rig):
+    await rig.start([ANSWER], gateway={"limits": {"body_size": "1MiB"}})
     for padding, status in ((2**20 - 17, 200), (2**20, 413)):
         body = b'{"model": "smol"}' + b" " * padding
         zipped = {"data": gzip.compress(body), "headers": {"Content-Encoding": "gzip"}}
@@ -182,7 +182,7 @@ async def test_a_body_past_the_limit_is_refused_however_it_is_sent(rig, monkeypa
 
 
 async def test_an_upload_that_stops_is_timed_out(rig, monkeypatch):
-    monkeypatch.setattr(server, "UPLOAD_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(intake, "UPLOAD_TIMEOUT_S", 0.05)
     await rig.start()
     reader, writer = await asyncio.open_connection("127.0.0.1", rig.port)
     writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
@@ -193,7 +193,7 @@ async def test_an_upload_that_stops_is_timed_out(rig, monkeypatch):
 async def test_without_a_replica_a_request_is_offered_and_missed(rig):
     await rig.start()
     async with rig.post() as response:
-        assert (response.status, response.headers["Retry-After"]) == (503, "5")
+        assert (response.status, response.headers["Retry-After"]) == (503, "600")
     for route, status in (("/healthz", 200), ("/v1/completions", 405), ("/other", 404)):
         async with rig.http.get(rig.url + route) as response:
             assert response.status == status
@@ -228,13 +228,13 @@ async def test_prompts_and_keys_are_never_logged(rig, caplog, refusing_url):
         writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n" + rest)
         assert b" 400 " in await reader.readline()
         writer.close()
-    assert "replica a failed" in caplog.text and "sesame" not in caplog.text
+    assert "replica a is ejected" in caplog.text and "sesame" not in caplog.text
 
 
 async def test_a_taken_port_is_an_os_error(rig):
     await rig.start()
     with pytest.raises(OSError, match="in use"):
-        await server.Gateway({}).start("127.0.0.1", rig.port)
+        await server.Gateway(rig.settings).start("127.0.0.1", rig.port)
 
 
 async def test_closing_lets_a_stream_finish_and_takes_no_more(rig):

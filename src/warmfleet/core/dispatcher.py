@@ -14,6 +14,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Generic, TypeVar
 
 from warmfleet.core import lanes, routing
 from warmfleet.core.allowance import Allowance
@@ -58,7 +59,10 @@ class Request(Ticket):
     target: Target | None = None  # from being sent until it is finished
 
 
-class Dispatcher:
+_Request = TypeVar("_Request", bound=Request)
+
+
+class Dispatcher(Generic[_Request]):
     def __init__(self, allowance: Allowance, policy: Policy) -> None:
         self.allowance = allowance
         self.targets: Sequence[Target] = ()
@@ -66,7 +70,7 @@ class Dispatcher:
         self.waiting = self.waiting_bytes = 0
         self._policy = policy
         self._lanes: dict[tuple[int, str], Lane] = {}
-        self._queues: dict[Lane, list[Request]] = {}  # only those with a request
+        self._queues: dict[Lane, list[_Request]] = {}  # only those with a request
         self._clocks_s: dict[int, float] = {}
         self._work_per_s = 0.0
         self._turn = 0
@@ -92,7 +96,7 @@ class Dispatcher:
         higher_s = sum(other.queued_s for other in self._queues if other.priority < lane.priority)
         return lanes.expected_wait_s(lane, higher_s, self._work_per_s, now_s)
 
-    def offer(self, request: Request, now_s: float) -> None:
+    def offer(self, request: _Request, now_s: float) -> None:
         lane = request.lane
         if not lane.waiting:
             lanes.catch_up(lane, self._clocks_s.get(lane.priority, 0.0))
@@ -105,7 +109,7 @@ class Dispatcher:
         self.waiting += 1
         self.waiting_bytes += request.size_bytes
 
-    def advance(self, now_s: float) -> list[Request]:
+    def advance(self, now_s: float) -> list[_Request]:
         """Send what there is room for, and drop what cannot wait. Returns both kinds."""
         decided, self.wake_s = [], math.inf
         while self._queues:
@@ -127,7 +131,7 @@ class Dispatcher:
             self.wake_s = min(self.wake_s, *(_urgency(each[0]) for each in self._queues.values()))
         return decided
 
-    def withdraw(self, request: Request, now_s: float) -> Request:
+    def withdraw(self, request: _Request, now_s: float) -> _Request:
         lane = request.lane
         queue = self._queues[lane]
         if queue[-1] is request:
@@ -142,12 +146,12 @@ class Dispatcher:
         self.waiting_bytes -= request.size_bytes
         return request
 
-    def note_first_token(self, request: Request, now_s: float) -> None:
+    def note_first_token(self, request: _Request, now_s: float) -> None:
         assert request.target
         routing.note_first_token(self.allowance, request.target, request, now_s)
 
     def finish(
-        self, request: Request, prompt_tokens: int, output_tokens: int, now_s: float
+        self, request: _Request, prompt_tokens: int, output_tokens: int, now_s: float
     ) -> None:
         """With the tokens that it really had, for which its tenant is now charged instead."""
         assert request.target
@@ -156,7 +160,7 @@ class Dispatcher:
         lanes.charge(request.lane, real_work_s - request.work_s)
         request.target = None
 
-    def _most_deserving(self) -> Request:
+    def _most_deserving(self) -> _Request:
         heads = iter(self._queues.values())
         best = next(heads)[0]
         for queue in heads:
@@ -164,14 +168,14 @@ class Dispatcher:
                 best = queue[0]
         return best
 
-    def _least_deserving(self) -> Request:
+    def _least_deserving(self) -> _Request:
         worst, *others = self._queues
         for lane in others:
             if lanes.yields_before(lane, worst):
                 worst = lane
         return self._queues[worst][-1]
 
-    def _send(self, request: Request, now_s: float) -> bool:
+    def _send(self, request: _Request, now_s: float) -> bool:
         targets, blocks, adapter = self.targets, request.blocks, request.adapter
         count = len(targets)
         cached, penalties_s = [0] * count, [0.0] * count

@@ -1,4 +1,4 @@
-"""One request on one connection to a replica, and the reply on its way to the client.
+"""One request on one connection to an upstream, and the reply on its way to the client.
 
 The handler's task wakes twice at most: to send a stream's head, and at the end. In between, each
 piece goes from the replica's socket to the client's inside one callback.
@@ -6,12 +6,16 @@ piece goes from the replica's socket to the client's inside one callback.
 
 import asyncio
 import contextlib
+import math
+from collections.abc import Callable
 from time import monotonic
 
 from aiohttp import HttpVersion11, web
 
+from warmfleet.core.samples import Tally
 from warmfleet.gateway import headers
-from warmfleet.gateway.api import ApiError, Call
+from warmfleet.gateway.api import ApiError
+from warmfleet.gateway.call import Call
 from warmfleet.gateway.replies import EventReader, Reply, read_whole
 from warmfleet.gateway.upstream import Connection
 
@@ -25,16 +29,29 @@ MAX_UNSENT_BYTES = 2**16  # where the event loop, too, starts to hold a writer b
 class Exchange:
     """After `run`, returned or cancelled, the public attributes say how it went."""
 
-    def __init__(self, request: web.BaseRequest, call: Call, arrived_s: float) -> None:
+    def __init__(
+        self,
+        request: web.BaseRequest,
+        call: Call,
+        arrived_s: float,
+        pass_headers: Callable[[headers.Headers], list[tuple[str, str]]],
+        added_headers: dict[str, str],
+    ) -> None:
+        self.on_begun: Callable[[], None] | None = None  # a stream's prompt has been read
+        self.token_gaps_s: Tally | None = None
+
         self.reply = Reply()
         self.status = 0  # until the replica sends one
         self.error: ApiError | None = None  # why the gateway had to end it
         self.unheard = False  # the connection ended before any byte of a reply
+        self.last_data_s = -math.inf
 
         self._request = request
         self._call = call
         self._started_s = arrived_s  # moves on by the time a slow client holds the stream up
-        self._heard_s = monotonic()
+        self._pass_headers, self._added_headers = pass_headers, added_headers
+        self._sent_s = self._heard_s = monotonic()
+        self._token_s: float | None = None  # when the last one came
         self._connection: Connection | None = None
         self._headers: headers.Headers = ()
         self._events: EventReader | None = None
@@ -49,6 +66,18 @@ class Exchange:
         """Since arrival, without the time spent waiting for the client to read."""
         return (self._heard_s if self._catching_up else monotonic()) - self._started_s
 
+    def silent_s(self, now_s: float) -> float:
+        return 0.0 if self._catching_up else now_s - self._heard_s
+
+    def used_tokens(self, prompt_tokens: int, output_tokens: float) -> tuple[int, int]:
+        """As reported, or else as far as they can be told from events and these estimates."""
+        reply = self.reply
+        if self.status >= 300:
+            return 0, 0
+        if reply.prompt_tokens is not None and reply.output_tokens is not None:
+            return reply.prompt_tokens, reply.output_tokens
+        return prompt_tokens, reply.token_events if self._call.streamed else round(output_tokens)
+
     async def run(self, connection: Connection, message: bytes) -> web.StreamResponse:
         self._connection = connection
         try:
@@ -58,12 +87,15 @@ class Exchange:
                 return await self._stream()
         finally:
             self._hang_up()
+        added = self._added_headers
+        added[headers.TIMING] += headers.timing(", upstream", monotonic() - self._sent_s)
         if self.error:
-            return self.error.as_response()
+            response = self.error.as_response()
+            response.headers.update(added)
+            return response
         if self.status < 300:
             read_whole(self._held, self.reply, self.elapsed_s)
-        sent = headers.for_client(self._headers)
-        return web.Response(status=self.status, headers=sent, body=self._held)
+        return web.Response(status=self.status, headers=self._head(), body=self._held)
 
     def cut(self, error: ApiError) -> None:
         """End the exchange from this side."""
@@ -91,21 +123,30 @@ class Exchange:
         content_type = headers.value_of(b"content-type", received)
         if status == 200 and content_type.startswith(b"text/event-stream"):
             call = self._call
-            self._events = EventReader(
-                self.reply, choices=call.choices, hides_usage=call.hides_usage
-            )
+            choices = call.choices * call.prompt.sequences
+            self._events = EventReader(self.reply, choices=choices, hides_usage=call.hides_usage)
             self._changed.set()
 
     def on_data(self, data: bytes) -> None:
-        self._heard_s = now_s = monotonic()
+        self.last_data_s = self._heard_s = now_s = monotonic()
         if self._events is None:
             self._held += data
             if len(self._held) > MAX_REPLY_BYTES:
                 self.cut(ApiError(502, "reply_too_large", "The replica's reply is too large."))
-        elif passed := self._events.feed(data, now_s - self._started_s):
+            return
+        reply = self.reply
+        tokens_before = reply.token_events
+        if passed := self._events.feed(data, now_s - self._started_s):
             self._pass_on(passed)
         elif self._events.overfull:
             self.cut(ApiError(502, "reply_too_large", "An event of the stream is too large."))
+        if reply.token_events > tokens_before:
+            if self._token_s is not None and self.token_gaps_s:
+                self.token_gaps_s.observe(now_s - self._token_s)
+            self._token_s = now_s
+        if self.on_begun and reply.has_begun:
+            on_begun, self.on_begun = self.on_begun, None
+            on_begun()
 
     def on_end(self, complete: bool) -> None:
         self.unheard = self._connection is not None and not self._connection.heard
@@ -131,8 +172,11 @@ class Exchange:
             self._connection.close()
             self._connection = None
 
+    def _head(self) -> list[tuple[str, str]]:
+        return [*self._pass_headers(self._headers), *self._added_headers.items()]
+
     async def _stream(self) -> web.StreamResponse:
-        response = web.StreamResponse(headers=headers.for_client(self._headers))
+        response = web.StreamResponse(headers=self._head())
         if not self._chunked:
             response.force_close()  # only the close can tell an HTTP/1.0 client of the end
         try:
@@ -167,7 +211,7 @@ class Exchange:
             await self._request.writer.drain()
         now_s = monotonic()
         self._started_s += now_s - self._heard_s
-        self._heard_s = now_s
+        self._heard_s, self._token_s = now_s, None
         self._catching_up = None
         if self._connection is not None:
             self._connection.transport.resume_reading()

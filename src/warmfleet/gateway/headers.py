@@ -8,6 +8,9 @@ from collections.abc import Sequence
 
 Headers = Sequence[tuple[bytes, bytes]]
 
+CLASS, STEP, VERSION = "X-Warmfleet-Class", "X-Warmfleet-Overload", "X-Warmfleet-Version"
+TIMING = "Server-Timing"
+
 _OWN_PREFIX = b"x-warmfleet-"
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer"
@@ -49,6 +52,20 @@ def from_overflow(headers: Headers) -> list[tuple[str, str]]:
     """The same for a hosted API, whose other headers name the operator's account and limits."""
     kept = (b"content-type", b"cache-control")
     return _as_text([header for header in headers if header[0].lower() in kept])
+
+
+def added(*, queue_s: float, step: str | None, version: str | None = None) -> dict[str, str]:
+    """What the gateway itself tells the client."""
+    own = {TIMING: timing("queue", queue_s)}
+    if step:
+        own[STEP] = step
+    if version:
+        own[VERSION] = version
+    return own
+
+
+def timing(name: str, time_s: float) -> str:
+    return f"{name};dur={1000 * time_s:.1f}"
 
 
 def value_of(lowercase_name: bytes, headers: Headers) -> bytes:

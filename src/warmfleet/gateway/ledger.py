@@ -1,4 +1,4 @@
-"""How each request is judged, and one model's counts of them."""
+"""How each request is judged, and one pool's counts of them."""
 
 import enum
 import sys
@@ -6,21 +6,29 @@ import sys
 from warmfleet.core.buckets import LENGTH_EDGES, REQUEST_EDGES_S, TOKEN_GAP_EDGES_S, TTFT_EDGES_S
 from warmfleet.core.objective import Objective, is_met, time_per_output_token_s
 from warmfleet.core.samples import GatewaySample, Tally
-from warmfleet.gateway.api import Call
+from warmfleet.gateway.api import blames_upstream
+from warmfleet.gateway.call import Call
+from warmfleet.gateway.exchange import Exchange
 from warmfleet.gateway.replies import Reply
 
 
 class Outcome(enum.StrEnum):
     MET = "met"
     LATE = "late"  # whole, but outside the objective
-    FAILED = "failed"  # an engine's error, or a reply that was cut
-    REFUSED = "refused"  # no replica took it
+    FAILED = "failed"  # an engine's error, a reply that was cut, or no replica within reach
+    DEGRADED = "degraded"  # cut short by a cap, or given to a smaller model
+    OVERFLOWED = "overflowed"
+    SHED = "shed"
+    DIVERTED = "diverted"  # from another version to the default one
+    REFUSED = "refused"  # the gateway was stopping
     ABANDONED_LATE = "abandoned_late"  # the client left a request that had already missed
     ABANDONED = "abandoned"
     INVALID = "invalid"  # the engine turned the request itself down
+    LIMITED = "limited"  # over its tenant's rate
 
 
-_MISSES = (Outcome.LATE, Outcome.FAILED, Outcome.REFUSED, Outcome.ABANDONED_LATE)
+_NOT_DEMAND = (Outcome.INVALID, Outcome.LIMITED)
+_MISSES = [each for each in Outcome if each not in (Outcome.MET, Outcome.ABANDONED, *_NOT_DEMAND)]
 
 
 class Ledger:
@@ -28,56 +36,82 @@ class Ledger:
 
     def __init__(self, objective: Objective) -> None:
         self._limits_s = objective.limits_s
-        self.offered = 0
-        self.retries = 0
-        self._presumed_met = 0
+        self.offered = self.repeated = self.retries = 0
+        self._presumed_met = self._turned_away = self._turned_away_prompt_tokens = 0
+        self.withheld_tokens = 0.0
         self.outcomes = dict.fromkeys(Outcome, 0)
         self.prompt_lengths = Tally(LENGTH_EDGES)
         self.output_lengths = Tally(LENGTH_EDGES)
+        self.queue_s = Tally(TTFT_EDGES_S)
         self.ttft_s = Tally(TTFT_EDGES_S)
         self.first_answer_s = Tally(TTFT_EDGES_S)
         self.tpot_s = Tally(TOKEN_GAP_EDGES_S)
+        self.ntpot_s = Tally(TOKEN_GAP_EDGES_S)
+        self.token_gap_s = Tally(TOKEN_GAP_EDGES_S)
         self.latency_s = Tally(REQUEST_EDGES_S)
 
-    def record(self, outcome: Outcome, reply: Reply) -> None:
+    def note_offered(self, *, is_repeat: bool) -> None:
+        self.offered += 1
+        self.repeated += is_repeat
+
+    def note_turned_away(self, prompt_tokens: int) -> None:
+        self._turned_away += 1
+        self._turned_away_prompt_tokens += prompt_tokens
+
+    def judge(self, call: Call, exchange: Exchange) -> Outcome:
+        reply = exchange.reply
+        if exchange.error or reply.failed or blames_upstream(exchange.status):
+            return Outcome.FAILED
+        if exchange.status >= 300:
+            return Outcome.INVALID
+        if reply.finished_s is None:
+            return self.judge_abandoned(call, reply.first_token_s, exchange.elapsed_s)
+        return self.judge_whole(call, reply, reply.finished_s)
+
+    def judge_whole(self, call: Call, reply: Reply, latency_s: float) -> Outcome:
+        met = self._could_meet(call, reply.first_token_s, latency_s, _answer_tokens(call, reply))
+        return Outcome.MET if met else Outcome.LATE
+
+    def judge_abandoned(self, call: Call, ttft_s: float | None, elapsed_s: float) -> Outcome:
+        """It had already missed if even its longest answer, delivered now, would be late."""
+        in_time = self._could_meet(call, ttft_s, elapsed_s, _most_tokens(call))
+        return Outcome.ABANDONED if in_time else Outcome.ABANDONED_LATE
+
+    def record(self, outcome: Outcome, call: Call, reply: Reply | None) -> None:
         self.outcomes[outcome] += 1
-        if reply.first_token_s is not None:
-            self.ttft_s.observe(reply.first_token_s)
+        if reply is None:
+            return
+        ttft_s, latency_s = reply.first_token_s, reply.finished_s
+        if ttft_s is not None:
+            self.ttft_s.observe(ttft_s)
         if reply.first_answer_s is not None:
             self.first_answer_s.observe(reply.first_answer_s)
+        if latency_s is None or outcome is Outcome.FAILED:
+            return
 
-    def record_whole(self, call: Call, reply: Reply, latency_s: float) -> None:
-        ttft_s = reply.first_token_s
-        if reply.output_tokens is not None:
-            tokens = reply.output_tokens // max(reply.choices, 1)  # choices are written in parallel
-        elif call.streamed:
-            tokens = reply.token_events // max(reply.choices, 1)
-        else:
-            tokens = _most_tokens(call)
-
-        met = self._could_meet(call, ttft_s, latency_s, tokens)
-        self.record(Outcome.MET if met else Outcome.LATE, reply)
-        self._presumed_met += met and ttft_s is None and tokens > 1
+        tokens = _answer_tokens(call, reply)
+        self._presumed_met += outcome is Outcome.MET and ttft_s is None and tokens > 1
         self.latency_s.observe(latency_s)
         if ttft_s is not None and tokens > 1:
             self.tpot_s.observe(time_per_output_token_s(ttft_s, latency_s, tokens))
+        if tokens and (call.streamed or reply.output_tokens):
+            self.ntpot_s.observe(latency_s / tokens)
         if reply.prompt_tokens is not None and reply.output_tokens is not None:
             self.prompt_lengths.observe(reply.prompt_tokens)
             self.output_lengths.observe(reply.output_tokens)
-
-    def record_abandoned(self, call: Call, reply: Reply, elapsed_s: float) -> None:
-        """It had already missed if even its longest answer, delivered now, would be late."""
-        in_time = self._could_meet(call, reply.first_token_s, elapsed_s, _most_tokens(call))
-        self.record(Outcome.ABANDONED if in_time else Outcome.ABANDONED_LATE, reply)
 
     def sample(self, now_s: float) -> GatewaySample:
         return GatewaySample(
             at_s=now_s,
             offered=self.offered,
+            repeated=self.repeated,
             met=self.outcomes[Outcome.MET],
             presumed_met=self._presumed_met,
-            invalid=self.outcomes[Outcome.INVALID],
+            invalid=sum(self.outcomes[outcome] for outcome in _NOT_DEMAND),
             missed=sum(self.outcomes[outcome] for outcome in _MISSES),
+            turned_away=self._turned_away,
+            turned_away_prompt_tokens=self._turned_away_prompt_tokens,
+            withheld_tokens=self.withheld_tokens,
             prompt_lengths=self.prompt_lengths.histogram(),
             output_lengths=self.output_lengths.histogram(),
         )
@@ -90,6 +124,13 @@ class Ledger:
             ttft_s = min(latency_s, self._limits_s[0]) if hidden else latency_s
         tpot_s = time_per_output_token_s(ttft_s, latency_s, tokens)
         return is_met(ttft_s, tpot_s, latency_s, self._limits_s)
+
+
+def _answer_tokens(call: Call, reply: Reply) -> int:
+    """Of one choice, since choices are written in parallel."""
+    if reply.output_tokens is not None:
+        return reply.output_tokens // max(reply.choices, 1)
+    return reply.token_events // max(reply.choices, 1) if call.streamed else _most_tokens(call)
 
 
 def _most_tokens(call: Call) -> int:

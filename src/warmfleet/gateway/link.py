@@ -22,17 +22,8 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     ready_in_s: float  # the expected wait while there is no replica
 
 
-class Trial(msgspec.Struct, frozen=True):
-    """How the requests that were meant for one version fared, since the gateway started."""
-
-    ended: int = 0  # on one of its replicas, for a reason that is not the client's
-    failed: int = 0
-    late: int = 0
-
-
 class PoolReport(msgspec.Struct, frozen=True, kw_only=True):
     sample: GatewaySample
-    trial: Trial
     outcomes: dict[str, int]  # since the gateway started
     waiting: int
     in_flight: dict[str, int]  # by replica: all that it may still send to, and any with a request

@@ -1,85 +1,112 @@
 """The gateway's counts as Prometheus metric families."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from warmfleet.core.samples import Tally
 from warmfleet.gateway.ledger import Ledger, Outcome
+from warmfleet.gateway.pool import GatewayPool
+from warmfleet.gateway.relay import Destinations
 
 _PREFIX = "warmfleet_gateway_"
+_POOL = ("model", "version")
+
+_COUNTERS: dict[str, tuple[str, Callable[[Ledger], float]]] = {
+    "offered_requests": ("Requests that arrived.", lambda each: each.offered),
+    "repeated_requests": ("Those that a client marked as its retry.", lambda each: each.repeated),
+    "requests_inside_objective": (
+        "Requests that ended whole and in time.",
+        lambda each: each.outcomes[Outcome.MET],
+    ),
+    "retries": ("Requests sent to another replica.", lambda each: each.retries),
+    "prompt_tokens": ("Of whole replies.", lambda each: each.prompt_lengths.histogram().total),
+    "output_tokens": ("Of whole replies.", lambda each: each.output_lengths.histogram().total),
+}
+_HISTOGRAMS: dict[str, tuple[str, Callable[[Ledger], Tally]]] = {
+    "queue_wait": ("The wait of a request that was sent.", lambda each: each.queue_s),
+    "ttft": ("Time to a stream's first token.", lambda each: each.ttft_s),
+    "first_answer": ("To the first that is not reasoning.", lambda each: each.first_answer_s),
+    "tpot": ("Mean gap between a whole stream's tokens.", lambda each: each.tpot_s),
+    "ntpot": ("A whole reply's time, divided by its tokens.", lambda each: each.ntpot_s),
+    "inter_token_latency": ("Each gap between a stream's tokens.", lambda each: each.token_gap_s),
+    "latency": ("Time to the end of a whole reply.", lambda each: each.latency_s),
+}
+
+_Rows = Iterable[tuple[Sequence[str], float]]
 
 
 def families(
-    ledgers: Mapping[str, Ledger],
-    in_flight: Mapping[str, Mapping[str, int]],
-    rejected: Mapping[str, int],
+    pools: Mapping[tuple[str, str], GatewayPool], to: Destinations, rejected: Mapping[str, int]
 ) -> Iterator[Metric]:
-    def counter(name: str, meaning: str, values: list[float]) -> Metric:
-        family = CounterMetricFamily(_PREFIX + name, meaning, labels=["model"])
-        for model, value in zip(ledgers, values, strict=True):
-            family.add_metric([model], value)
-        return family
+    yield from _of_requests({labels: pool.ledger for labels, pool in pools.items()})
+    yield from _of_places(pools)
+    yield from _of_accounts(to)
+    rows = (([code], count) for code, count in rejected.items())
+    yield _counter("rejected_requests", "Requests turned down before routing.", ["code"], rows)
+    if to.log:
+        yield _counter("unlogged_requests", "Lost by the request log.", [], [([], to.log.dropped)])
 
-    def histogram(name: str, meaning: str, tallies: list[Tally]) -> Metric:
-        family = HistogramMetricFamily(_PREFIX + name, meaning, labels=["model"])
-        for model, tally in zip(ledgers, tallies, strict=True):
-            counts = tally.histogram()
+
+def _of_requests(ledgers: Mapping[tuple[str, str], Ledger]) -> Iterator[Metric]:
+    for name, (meaning, value) in _COUNTERS.items():
+        yield _counter(name, meaning, _POOL, ((at, value(each)) for at, each in ledgers.items()))
+    ended = (
+        ((*at, outcome.value), count)
+        for at, ledger in ledgers.items()
+        for outcome, count in ledger.outcomes.items()
+    )
+    yield _counter("requests", "Requests that ended.", (*_POOL, "outcome"), ended)
+    for name, (meaning, tally) in _HISTOGRAMS.items():
+        family = HistogramMetricFamily(f"{_PREFIX}{name}_seconds", meaning, labels=_POOL)
+        for at, ledger in ledgers.items():
+            counts = tally(ledger).histogram()
             buckets = zip(map(str, counts.edges), counts.at_most, strict=True)
-            family.add_metric([model], [*buckets, ("+Inf", counts.count)], counts.total)
-        return family
+            family.add_metric(at, [*buckets, ("+Inf", counts.count)], counts.total)
+        yield family
 
-    each = ledgers.values()
-    yield counter("offered_requests", "Requests that arrived.", [one.offered for one in each])
-    yield counter(
-        "requests_inside_objective",
-        "Requests that ended whole and in time.",
-        [one.outcomes[Outcome.MET] for one in each],
-    )
-    yield counter("retries", "Requests sent to another replica.", [one.retries for one in each])
-    yield counter(
-        "prompt_tokens",
-        "Prompt tokens of whole replies.",
-        [one.prompt_lengths.histogram().total for one in each],
-    )
-    yield counter(
-        "output_tokens",
-        "Output tokens of whole replies.",
-        [one.output_lengths.histogram().total for one in each],
-    )
-    yield histogram("ttft_seconds", "Time to a stream's first token.", [one.ttft_s for one in each])
-    yield histogram(
-        "first_answer_seconds",
-        "Time to a stream's first token that is not reasoning.",
-        [one.first_answer_s for one in each],
-    )
-    yield histogram(
-        "tpot_seconds", "Mean gap between a whole stream's tokens.", [one.tpot_s for one in each]
-    )
-    yield histogram(
-        "latency_seconds", "Time to the end of a whole reply.", [one.latency_s for one in each]
-    )
 
-    ended = CounterMetricFamily(
-        _PREFIX + "requests", "Requests that ended.", labels=["model", "outcome"]
+def _of_places(pools: Mapping[tuple[str, str], GatewayPool]) -> Iterator[Metric]:
+    waiting = ((at, pool.dispatcher.waiting) for at, pool in pools.items())
+    yield _gauge("waiting_requests", "Requests in the queue now.", _POOL, waiting)
+    busy = (
+        ((*at, replica), count)
+        for at, pool in pools.items()
+        for replica, count in pool.replicas.in_flight().items()
     )
-    for model, ledger in ledgers.items():
-        for outcome, count in ledger.outcomes.items():
-            ended.add_metric([model, outcome.value], count)
-    yield ended
+    yield _gauge("in_flight_requests", "Requests at a replica now.", (*_POOL, "replica"), busy)
+    ejected = ((at, len(pool.replicas.ejected())) for at, pool in pools.items())
+    yield _gauge("ejected_replicas", "Failing or stalled, and being probed.", _POOL, ejected)
 
-    busy = GaugeMetricFamily(
-        _PREFIX + "in_flight_requests", "Requests at a replica now.", labels=["model", "replica"]
-    )
-    for model, counts in in_flight.items():
-        for replica_id, count in counts.items():
-            busy.add_metric([model, replica_id], count)
-    yield busy
 
-    unread = CounterMetricFamily(
-        _PREFIX + "rejected_requests", "Requests turned down before routing.", labels=["code"]
+def _of_accounts(to: Destinations) -> Iterator[Metric]:
+    ended = (
+        ((tenant, request_class, outcome), count)
+        for tenant, account in to.accounts.items()
+        for (request_class, outcome), count in account.outcomes.items()
     )
-    for code, count in rejected.items():
-        unread.add_metric([code], count)
-    yield unread
+    yield _counter("tenant_requests", "Requests that ended.", ["tenant", "class", "outcome"], ended)
+    used = (([tenant], account.used_tokens) for tenant, account in to.accounts.items())
+    yield _counter("tenant_tokens", "Prompt and output tokens used.", ["tenant"], used)
+    endpoints = to.overflow.items()
+    for name, meaning, rows in (
+        ("requests", "Requests sent there.", [([at], each.requests) for at, each in endpoints]),
+        ("failures", "Those it did not take.", [([at], each.failures) for at, each in endpoints]),
+        ("cost", "At the prices in fleet.yaml.", [([at], each.cost) for at, each in endpoints]),
+    ):
+        yield _counter(f"overflow_{name}", meaning, ["endpoint"], rows)
+
+
+def _counter(name: str, meaning: str, labels: Sequence[str], rows: _Rows) -> Metric:
+    return _filled(CounterMetricFamily(_PREFIX + name, meaning, labels=labels), rows)
+
+
+def _gauge(name: str, meaning: str, labels: Sequence[str], rows: _Rows) -> Metric:
+    return _filled(GaugeMetricFamily(_PREFIX + name, meaning, labels=labels), rows)
+
+
+def _filled(family: CounterMetricFamily | GaugeMetricFamily, rows: _Rows) -> Metric:
+    for labels, value in rows:
+        family.add_metric(labels, value)
+    return family

@@ -1,136 +1,193 @@
-"""One request from arrival to outcome: choose a replica, try another if need be, count it once."""
+"""One request from arrival to outcome: its own model, or else degrade, overflow, shed."""
 
-import logging
-from time import monotonic
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from aiohttp import web
 
+from warmfleet.core.rates import limited_for_s
+from warmfleet.core.wording import duration
 from warmfleet.gateway import headers
-from warmfleet.gateway.api import ApiError, Call, unavailable
-from warmfleet.gateway.exchange import Exchange
-from warmfleet.gateway.ledger import Ledger, Outcome
-from warmfleet.gateway.replicas import Replica, ReplicaSet
-from warmfleet.gateway.replies import Reply
-from warmfleet.gateway.upstream import Connection, Endpoint
+from warmfleet.gateway.accounts import Account, OverflowAccount
+from warmfleet.gateway.api import ApiError, retry_later, unavailable
+from warmfleet.gateway.call import Call
+from warmfleet.gateway.caller import Caller
+from warmfleet.gateway.ledger import Outcome
+from warmfleet.gateway.models import Model
+from warmfleet.gateway.overflow import overflow
+from warmfleet.gateway.pool import GatewayPool
+from warmfleet.gateway.request_log import Entry, RequestLog
+from warmfleet.gateway.visit import Visit
 
-MAX_REPLICAS_TRIED = 3
 
-_log = logging.getLogger(__name__)
+@dataclass(frozen=True, slots=True)
+class Destinations:
+    models: Mapping[str, Model]  # under their adapters' names too
+    accounts: Mapping[str, Account]  # by tenant
+    overflow: Mapping[str, OverflowAccount]
+    log: RequestLog | None
 
 
 class Relay:
-    def __init__(self, request: web.BaseRequest, call: Call, arrived_s: float) -> None:
-        self._request = request
-        self._call = call
-        self._arrived_s = arrived_s
-        self._exchange: Exchange | None = None  # none while no replica has the request
-        self._refusal: ApiError | None = None
+    def __init__(self, destinations: Destinations, caller: Caller, call: Call) -> None:
+        self._to, self._caller, self._call = destinations, caller, call
+        self._visits: list[Visit] = []
+        self._step = ""  # the last of the overload steps that it came to
+        self._status = 0  # until there is a response
 
-    async def run(self, replicas: ReplicaSet, ledger: Ledger) -> web.StreamResponse:
-        """Cancelling this, as aiohttp does when the client leaves, hangs up on the replica."""
-        ledger.offered += 1
+    async def run(self) -> web.StreamResponse:
+        """Cancelling this, as aiohttp does when the client leaves, hangs up on the upstream."""
+        caller = self._caller
+        account, model = self._to.accounts[caller.tenant.name], self._to.models[self._call.model]
+        first = self._visit(model, model.next_pool(), self._call, caller.arrived_s)
+        expected_tokens = first.waiter.prompt_tokens + first.uncapped_tokens
+        account.asked_tokens += expected_tokens
+        if wait_s := limited_for_s(account.bucket, caller.arrived_s):
+            return self._limit(first, wait_s)
+
+        account.spend(expected_tokens)
         try:
-            return await self._route(replicas, ledger)
+            response = None if caller.refusal else await first.run()
+            if response is None:
+                response = await self._elsewhere(first)
+            self._status = response.status
+            return response
         finally:
-            self._record(ledger)
+            used_tokens = sum(self._used_tokens(first))
+            account.used_tokens += used_tokens
+            account.spend(used_tokens - expected_tokens)
+            for visit in self._visits:  # each pool that was asked counts it, as it is demand there
+                self._record(visit, self._outcome(visit))
 
     def cut(self, error: ApiError) -> None:
-        self._refusal = error
-        if self._exchange:
-            self._exchange.cut(error)
+        self._caller.cut(error)
+        for visit in self._visits:
+            visit.stop_waiting()
+
+    def note_signs_of_life(self) -> None:
+        if exchange := self._caller.exchange:
+            self._visits[-1].note_signs_of_life(exchange)
 
     def check_progress(self, now_s: float) -> None:
-        if self._exchange:
-            self._exchange.check_progress(now_s)
+        if exchange := self._caller.exchange:
+            self._visits[-1].check_progress(exchange, now_s)
+            exchange.check_progress(now_s)
 
-    async def _route(self, replicas: ReplicaSet, ledger: Ledger) -> web.StreamResponse:
-        tried: list[Replica] = []
-        while len(tried) < MAX_REPLICAS_TRIED and not self._refusal:
-            replica = replicas.acquire(monotonic(), tried)
-            if replica is None:
-                break
-            ledger.retries += bool(tried)
-            tried.append(replica)
-            try:
-                response = await self._send(replica.endpoint)
-            except OSError as error:
-                self._rest(replica, str(error) or "no connection in time")
-            else:
-                self._note_health(replica)
+    def _visit(self, model: Model, pool: GatewayPool, call: Call, now_s: float) -> Visit:
+        # OpenAI's clients number their retries, which are not more demand.
+        retries = self._caller.request.headers.get("X-Stainless-Retry-Count", "0")
+        pool.ledger.note_offered(is_repeat=retries != "0")
+        self._visits.append(Visit(self._caller, model, pool, call, now_s))
+        return self._visits[-1]
+
+    async def _elsewhere(self, own: Visit) -> web.StreamResponse:
+        caller, call, model = self._caller, self._call, own.model
+        if own.pool is not model.default and not caller.refusal:
+            own = self._visit(model, model.default, call, time.monotonic())
+            if (response := await own.run()) is not None:
                 return response
-            finally:
-                replicas.release(replica)
 
-        model = self._call.model
-        self._refusal = self._refusal or (
-            unavailable("no_replica_reachable", f"No replica of {model!r} could be reached.")
-            if tried
-            else unavailable("no_replica_ready", f"No replica of {model!r} is ready.")
-        )
-        return self._refusal.as_response()
+        if (name := caller.request_class.smaller_models.get(call.model)) and not caller.refusal:
+            self._step, smaller = "degraded", self._to.models[name]
+            visit = self._visit(smaller, smaller.default, call.for_model(name), time.monotonic())
+            visit.is_stand_in = True
+            if (response := await visit.run()) is not None:
+                return response
 
-    async def _send(self, endpoint: Endpoint) -> web.StreamResponse:
-        """Raises OSError if the replica sent not one byte, so that another may be tried."""
-        request = self._request
-        message = endpoint.request(
-            request.rel_url.raw_path_qs.encode(errors="surrogateescape"),
-            headers.for_replica(request.raw_headers),
-            self._call.body,
-        )
-        if idle := endpoint.take_idle():
-            try:
-                return await self._send_on(idle, message)
-            except ConnectionError:
-                pass  # a healthy server may close an idle connection just as it is taken
-        return await self._send_on(await endpoint.connect(), message)
+        for name in () if caller.refusal else caller.request_class.overflow:
+            self._step = "overflowed"
+            if (response := await overflow(caller, self._to.overflow[name], call, own)) is not None:
+                return response
 
-    async def _send_on(self, connection: Connection, message: bytes) -> web.StreamResponse:
-        if self._refusal:  # cut while connecting
-            connection.close()
-            return self._refusal.as_response()
-        exchange = self._exchange = Exchange(self._request, self._call, self._arrived_s)
-        response = await exchange.run(connection, message)
-        if exchange.unheard:
-            self._exchange = None
-            raise ConnectionError("it closed the connection without a reply")
-        return response
+        self._step = "" if caller.refusal else "shed"
+        return (caller.refusal or _refusal(own, time.monotonic())).as_response()
 
-    def _note_health(self, replica: Replica) -> None:
-        exchange = self._exchange
-        if exchange is None or self._refusal:
+    def _limit(self, visit: Visit, wait_s: float) -> web.StreamResponse:
+        rate = f"{self._caller.tenant.tokens_per_s * 60:,.0f} tokens a minute"
+        message = f"This key has used its {rate}. Retry in {duration(max(wait_s, 1))}."
+        self._status = 429
+        self._record(visit, Outcome.LIMITED)
+        return retry_later(429, "rate_limit_exceeded", message, wait_s).as_response()
+
+    def _used_tokens(self, visit: Visit) -> tuple[int, int]:
+        estimates = visit.waiter.prompt_tokens, visit.uncapped_tokens
+        return self._caller.exchange.used_tokens(*estimates) if self._caller.exchange else (0, 0)
+
+    def _record(self, visit: Visit, outcome: Outcome) -> None:
+        caller, ledger = self._caller, visit.pool.ledger
+        ledger.record(outcome, visit.call, visit.exchange.reply if visit.exchange else None)
+        if visit.is_declined or outcome is Outcome.DEGRADED:
+            ledger.note_turned_away(visit.waiter.prompt_tokens)
+        visit.learn(outcome)
+        if visit.is_declined and visit.pool is not visit.model.default and not caller.refusal:
+            # It is the default version's from then on.
             return
-        if exchange.error:
-            self._rest(replica, exchange.error.code)
-        elif exchange.reply.failed or _is_failure(exchange.status):
-            replica.note_error_reply(monotonic())
-        elif exchange.status < 300:
-            replica.note_success()
+        if not visit.is_stand_in:
+            self._to.accounts[caller.tenant.name].outcomes[caller.request_class.name, outcome] += 1
+        if self._to.log:
+            self._to.log.add(self._entry(visit, outcome))
 
-    def _rest(self, replica: Replica, why: str) -> None:
-        now_s = monotonic()
-        if now_s >= replica.rests_until_s:
-            _log.warning("%s: replica %s failed a request: %s", self._call.model, replica.id, why)
-        replica.rest(now_s)
+    def _outcome(self, visit: Visit) -> Outcome:
+        caller, ledger = self._caller, visit.pool.ledger
+        if exchange := visit.exchange:
+            outcome = ledger.judge(visit.call, exchange)
+            is_whole = outcome in (Outcome.MET, Outcome.LATE)
+            return Outcome.DEGRADED if is_whole and visit.is_cut_short else outcome
+        if visit.is_unreachable:
+            return Outcome.FAILED
+        if caller.refusal:
+            return Outcome.REFUSED
+        if not visit.is_declined:
+            return ledger.judge_abandoned(visit.call, None, time.monotonic() - caller.arrived_s)
+        if visit.pool is not visit.model.default:
+            return Outcome.DIVERTED
+        if self._step == "shed" or visit.is_stand_in:
+            return Outcome.SHED
+        return Outcome.DEGRADED if self._step == "degraded" else Outcome.OVERFLOWED
 
-    def _record(self, ledger: Ledger) -> None:
-        call, exchange = self._call, self._exchange
-        if exchange is None:
-            if self._refusal:
-                ledger.record(Outcome.REFUSED, Reply())
-            else:
-                ledger.record_abandoned(call, Reply(), monotonic() - self._arrived_s)
-            return
-        reply = exchange.reply
-        if exchange.error or reply.failed or _is_failure(exchange.status):
-            ledger.record(Outcome.FAILED, reply)
-        elif exchange.status >= 300:
-            ledger.record(Outcome.INVALID, reply)
-        elif reply.finished_s is not None:
-            ledger.record_whole(call, reply, reply.finished_s)
-        else:
-            ledger.record_abandoned(call, reply, exchange.elapsed_s)
+    def _entry(self, visit: Visit, outcome: Outcome) -> Entry:
+        caller, exchange = self._caller, self._caller.exchange
+        latency_s = time.monotonic() - caller.arrived_s
+        reply = exchange.reply if exchange else None
+        # A replay needs what was asked for, which an answer that was cut short does not tell.
+        is_known = bool(reply and reply.prompt_tokens and not visit.is_cut_short)
+        tokens = visit.waiter.prompt_tokens, round(visit.uncapped_tokens)
+        prompt_tokens, output_tokens = self._used_tokens(visit) if is_known else tokens
+        return Entry(
+            timestamp=round(time.time() - latency_s, 3),
+            model=visit.model.name,
+            version=visit.pool.pool.name,
+            tenant=caller.tenant.name,
+            priority=caller.request_class.name,
+            prompt_tokens=prompt_tokens,
+            output_tokens=output_tokens,
+            estimated=not is_known,
+            hash_ids=visit.call.prompt.blocks,
+            outcome=outcome,
+            step=self._step or ("degraded" if visit.cap_tokens else ""),
+            status=self._status or (exchange.status if exchange else 0),
+            replica=visit.replica.id if visit.replica else None,
+            queue_s=_rounded(visit.queue_s),
+            ttft_s=_rounded(reply.first_token_s if reply else None),
+            latency_s=_rounded(latency_s),
+        )
 
 
-def _is_failure(status: int) -> bool:
-    """Whether a status blames the replica. 501 is a route that no replica of this engine has."""
-    return status in (408, 429) or (status >= 500 and status != 501)
+def _rounded(time_s: float | None) -> float | None:
+    return None if time_s is None else round(time_s, 4)
+
+
+def _refusal(visit: Visit, now_s: float) -> ApiError:
+    pool, model = visit.pool, visit.model.name
+    if visit.is_unreachable:
+        error = unavailable("no_replica_reachable", f"No replica of {model!r} could be reached.")
+    elif not pool.dispatcher.targets:
+        message = f"No replica of {model!r} is ready. Expect one in {duration(pool.ready_in_s)}."
+        error = retry_later(503, "no_replica_ready", message, pool.ready_in_s)
+    else:
+        wait_s = max(pool.dispatcher.expected_wait_s(visit.waiter.lane, now_s), 1)
+        message = f"{model!r} is too busy to answer in time. Retry in {duration(wait_s)}."
+        error = retry_later(429, "overloaded", message, wait_s)
+    error.headers[headers.STEP] = "shed"
+    return error

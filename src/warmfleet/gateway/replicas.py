@@ -1,79 +1,143 @@
-"""One model's replicas as the gateway sees them: who is ready, how busy, and who is failing."""
+"""One pool's replicas as a gateway sees them: who is ready, and who is failing.
 
-from collections.abc import Collection, Mapping
+A replica that fails fast looks idle and would attract every request, so it is ejected. Only a real
+answer brings it back: an engine can hang behind a health route that still says 200.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from time import monotonic
 
-from warmfleet.core.routing import least_loaded
+from warmfleet.config.secret import describe_engine_status
+from warmfleet.core.dispatcher import Target
+from warmfleet.gateway.call import Call
+from warmfleet.gateway.link import ReadyReplica
+from warmfleet.gateway.probe import answers
 from warmfleet.gateway.upstream import Endpoint
 
 FIRST_REST_S = 1.0
 LONGEST_REST_S = 16.0
-ERRORS_BEFORE_REST = 3  # one 5xx may be the request's fault: llama.cpp answers bad input with 500
+ERRORS_BEFORE_EJECTION = 3  # one may be the request's fault: llama.cpp answers bad input with 500
+
+_log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False, slots=True)
-class Replica:
-    """A replica that fails fast looks idle, so after a failure it rests: it is chosen last."""
-
-    id: str
+@dataclass(eq=False, slots=True, kw_only=True)
+class Replica(Target):
     endpoint: Endpoint
-    in_flight: int = 0
-    rests_until_s: float = 0.0
-    _next_rest_s: float = FIRST_REST_S
-    _errors_in_a_row: int = 0
+    in_flight: int = 0  # requests, each of which may be several sequences
+    heard_s: float = -math.inf  # its last sign of life
+    is_ejected: bool = False
+    errors_in_a_row: int = 0
+    rest_s: float = FIRST_REST_S  # before its next probe
+    probing: asyncio.Task[None] | None = None
 
-    def note_success(self) -> None:
-        self._next_rest_s = FIRST_REST_S
-        self._errors_in_a_row = 0
-
-    def note_error_reply(self, now_s: float) -> None:
-        self._errors_in_a_row += 1
-        if self._errors_in_a_row >= ERRORS_BEFORE_REST:
-            self.rest(now_s)
-
-    def rest(self, now_s: float) -> None:
-        if now_s >= self.rests_until_s:  # requests that fail together are one failure
-            self.rests_until_s = now_s + self._next_rest_s
-            self._next_rest_s = min(2 * self._next_rest_s, LONGEST_REST_S)
+    def note_success(self, now_s: float) -> None:
+        self.heard_s, self.errors_in_a_row, self.rest_s = now_s, 0, FIRST_REST_S
 
 
 class ReplicaSet:
-    """Every `acquire` is followed by one `release`, whatever happens to the set in between."""
+    """Every `take` is followed by one `release`, whatever happens to the set in between."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: str, key: str | None, on_change: Callable[[], None]) -> None:
         self.ready: dict[str, Replica] = {}
+        self.is_leased = False  # a new replica is not used until this gateway has a share of it
         self._leaving: dict[str, Replica] = {}  # no longer ready, with requests in flight
-        self._turn = 0
+        self._model, self._key, self._on_change = model, key, on_change
+        self._has_been_named = False
 
-    def update(self, urls: Mapping[str, str]) -> None:
-        before = self.ready | self._leaving
-        ready = {}
-        for replica_id, url in urls.items():
-            replica = before.pop(replica_id, None) or Replica(replica_id, Endpoint(url))
-            if replica.endpoint.url != url or replica_id in self._leaving:
+    def usable(self) -> list[Replica]:
+        """If all are ejected, the fault is more likely the requests' than theirs."""
+        ready = list(self.ready.values())
+        return [replica for replica in ready if not replica.is_ejected] or ready
+
+    def ejected(self) -> tuple[str, ...]:
+        return tuple(replica.id for replica in self.ready.values() if replica.is_ejected)
+
+    def in_flight(self) -> dict[str, int]:
+        return {replica.id: replica.in_flight for replica in (self.ready | self._leaving).values()}
+
+    def update(self, named: Sequence[ReadyReplica], now_s: float) -> None:
+        before, self.ready = self.ready | self._leaving, {}
+        for each in named:
+            replica = before.pop(each.id, None) or self._new(each, now_s)
+            if replica.endpoint.url != each.url or each.id in self._leaving:
                 replica.endpoint.close()
-                replica.endpoint = Endpoint(url)
-            ready[replica_id] = replica
+                replica.endpoint = Endpoint(each.url, self._key)
+            replica.max_adapters = each.max_adapters or replica.max_adapters
+            for adapter in each.adapters:
+                if adapter not in replica.adapters:
+                    replica.note_adapter(adapter)
+            self.ready[each.id] = replica
         for replica in before.values():
             replica.endpoint.close()
-        self.ready = ready
+            replica.is_ejected = False
+            if replica.probing:
+                replica.probing.cancel()
+                replica.probing = None
         self._leaving = {replica.id: replica for replica in before.values() if replica.in_flight}
+        self._has_been_named = True
 
-    def acquire(self, now_s: float, tried: Collection[Replica]) -> Replica | None:
-        untried = [replica for replica in self.ready.values() if replica not in tried]
-        choices = [replica for replica in untried if replica.rests_until_s <= now_s] or untried
-        if not choices:
-            return None
-        self._turn += 1
-        loads = [replica.in_flight for replica in choices]
-        chosen = choices[least_loaded(loads, len(loads), self._turn)]
-        chosen.in_flight += 1
-        return chosen
+    def take(self, replica: Replica) -> None:
+        replica.in_flight += 1
 
     def release(self, replica: Replica) -> None:
         replica.in_flight -= 1
         if not replica.in_flight:
             self._leaving.pop(replica.id, None)
 
-    def in_flight(self) -> dict[str, int]:
-        return {replica.id: replica.in_flight for replica in (self.ready | self._leaving).values()}
+    def note_error_reply(self, replica: Replica, call: Call, status: int) -> None:
+        replica.errors_in_a_row += 1
+        if replica.errors_in_a_row >= ERRORS_BEFORE_EJECTION:
+            last = describe_engine_status(status)
+            self.eject(replica, call, f"{replica.errors_in_a_row} errors in a row, the last {last}")
+
+    def eject(self, replica: Replica, call: Call, why: str) -> None:
+        """`call` is a request that it failed. It is probed on the same route."""
+        if replica.is_ejected or self.ready.get(replica.id) is not replica:
+            return
+        _log.warning("%s: replica %s is ejected: %s", self._model, replica.id, why)
+        if replica.probing:
+            replica.probing.cancel()
+        replica.is_ejected = True
+        replica.probing = asyncio.create_task(self._bring_back(replica, call.route))
+        self._on_change()
+
+    def suspect(self, replica: Replica, call: Call) -> None:
+        """It has been silent. A long prompt looks the same as a stall, until a probe is ignored."""
+        if replica.probing is None and self.ready.get(replica.id) is replica:
+            replica.probing = asyncio.create_task(self._check(replica, call))
+
+    def _new(self, named: ReadyReplica, now_s: float) -> Replica:
+        replica = Replica(id=named.id, endpoint=Endpoint(named.url, self._key))
+        if self._has_been_named:  # the first were serving before this gateway started
+            replica.ready_s = now_s
+        if self.is_leased:
+            replica.slots = 0
+        return replica
+
+    async def _check(self, replica: Replica, call: Call) -> None:
+        asked_s = monotonic()
+        if await answers(replica.endpoint, call.route, self._model):
+            replica.heard_s = monotonic()
+        replica.probing = None
+        if replica.heard_s < asked_s:
+            self.eject(replica, call, "it has stalled")
+
+    async def _bring_back(self, replica: Replica, route: str) -> None:
+        failures = 0
+        while True:
+            await asyncio.sleep(replica.rest_s)
+            replica.rest_s = min(2 * replica.rest_s, LONGEST_REST_S)
+            if await answers(replica.endpoint, route, self._model):
+                break
+            failures += 1
+        _log.info("%s: replica %s answers again", self._model, replica.id)
+        replica.heard_s = monotonic()
+        if failures:  # it may have restarted, and be as cold as a new one
+            replica.ready_s = replica.heard_s
+        replica.is_ejected, replica.probing = False, None
+        self._on_change()

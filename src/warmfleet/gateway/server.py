@@ -3,68 +3,86 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-from aiohttp import HttpVersion11, web
+from aiohttp import web
 from prometheus_client import Metric
 
-from warmfleet.core.objective import Objective
-from warmfleet.core.samples import GatewaySample
-from warmfleet.gateway import api, metrics
+from warmfleet.config.settings import Settings
+from warmfleet.core.rates import TokenBucket
+from warmfleet.gateway import api, headers, metrics
+from warmfleet.gateway.accounts import Account, OverflowAccount
 from warmfleet.gateway.api import ApiError
-from warmfleet.gateway.http_log import BAD_HTTP, http_log
-from warmfleet.gateway.ledger import Ledger
-from warmfleet.gateway.relay import Relay
-from warmfleet.gateway.replicas import ReplicaSet
+from warmfleet.gateway.call import read_call
+from warmfleet.gateway.caller import Caller
+from warmfleet.gateway.intake import Server, Uploads
+from warmfleet.gateway.keys import Keyring
+from warmfleet.gateway.models import Model
+from warmfleet.gateway.relay import Destinations, Relay
+from warmfleet.gateway.request_log import RequestLog
 
-UPLOAD_TIMEOUT_S = 60.0
 SWEEP_INTERVAL_S = 0.5  # one timer serves every timeout, so that a request sets none
 _LAST_WRITES_S = 1.0
-_METHODS = dict.fromkeys(api.MODEL_ROUTES, "POST") | {"/v1/models": "GET", "/healthz": "GET"}
+_MODELS = "/v1/models"
+_METHODS = dict.fromkeys(api.MODEL_ROUTES, "POST") | {_MODELS: "GET", "/healthz": "GET"}
 
 
 class Gateway:
-    """Relays OpenAI-style requests to each model's replicas. Use it from one event loop."""
+    """Relays OpenAI-style requests to each model's replicas. Use it from one event loop.
 
-    def __init__(self, objectives: Mapping[str, Objective]) -> None:
-        self._ledgers = {model: Ledger(objective) for model, objective in objectives.items()}
-        self._replicas = {model: ReplicaSet() for model in objectives}
+    The controller `assign`s each of `pools` and reads its `report`, and sets the `ceiling` of each
+    of `overflow`.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        """Reads the secrets, and raises InputError if one is missing."""
+        own = settings.gateway
+        assert own, "fleet.yaml has a gateway"
+        policy = own.policy()
+        models = {name: Model(settings, name, policy) for name in settings.models}
+        self.pools = {
+            (name, version): pool
+            for name, model in models.items()
+            for version, pool in model.pools.items()
+        }
+        self.accounts = {
+            name: Account(TokenBucket(tokens_per_s=tenant.tokens_per_s))
+            for name, tenant in policy.tenants.items()
+        }
+        self.overflow = {
+            name: OverflowAccount(policy.overflow[name], each)
+            for name, each in own.overflow.items()
+        }
+        for name, model in settings.models.items():
+            models |= dict.fromkeys(model.adapters, models[name])
+        log = RequestLog(own.request_log) if own.request_log else None
+        self._to = Destinations(models, self.accounts, self.overflow, log)
+        self._keyring = Keyring(own)
+        self._limits, self._uploads = own.limits, Uploads(own.limits)
         self._rejected: Counter[str] = Counter()
         self._relays: set[Relay] = set()
         self._created = int(time.time())
         self._closing = False
-        self._running: tuple[asyncio.Server, web.Server, asyncio.Task[None]] | None = None
-
-    def set_replicas(self, model: str, urls: Mapping[str, str]) -> None:
-        """Name the ready replicas, by id and base URL. Requests on any other carry on."""
-        self._replicas[model].update(urls)
-
-    def in_flight(self, model: str) -> Mapping[str, int]:
-        """Requests by replica id. A replica that left is listed while it has any."""
-        return self._replicas[model].in_flight()
-
-    def sample(self, model: str, now_s: float) -> GatewaySample:
-        return self._ledgers[model].sample(now_s)
+        self._running: tuple[asyncio.Server, asyncio.Task[None]] | None = None
 
     def collect(self) -> Iterable[Metric]:
         """The `warmfleet_gateway_*` families, which makes this a prometheus_client collector."""
-        in_flight = {model: self.in_flight(model) for model in self._replicas}
-        return list(metrics.families(self._ledgers, in_flight, self._rejected))
+        return list(metrics.families(self.pools, self._to, self._rejected))
 
-    async def start(self, host: str, port: int) -> int:
+    async def start(self, host: str, port: int, *, shares_port: bool = False) -> int:
         """Listen, and return the bound port. Raises OSError if the address cannot be had."""
-        server = web.Server(
-            self._handle, handler_cancellation=True, access_log=None, logger=http_log
+        self._server = Server(self._handle, self._limits.connections, self._count_rejected)
+        listener = await asyncio.get_running_loop().create_server(
+            self._server.protocol, host, port, backlog=2048, reuse_port=shares_port
         )
-        listener = await asyncio.get_running_loop().create_server(server, host, port, backlog=2048)
-        self._running = listener, server, asyncio.create_task(self._sweep())
+        self._running = listener, asyncio.create_task(self._sweep())
         return int(listener.sockets[0].getsockname()[1])
 
     async def close(self, drain_s: float) -> None:
         """Stop accepting, give requests `drain_s` to finish, and end the rest with an error."""
         if self._running is None:
             return
-        (listener, server, sweeper), self._running = self._running, None
+        (listener, sweeper), self._running = self._running, None
         self._closing = True
         listener.close()
         deadline_s = time.monotonic() + drain_s
@@ -73,36 +91,51 @@ class Gateway:
                 await asyncio.sleep(0.02)
         finally:
             sweeper.cancel()
+            for pool in self.pools.values():
+                pool.close()  # first, or each request that is cut would make room for another
             for relay in self._relays:
                 relay.cut(_shutting_down())
-            for replicas in self._replicas.values():
-                replicas.update({})
-            server.pre_shutdown()
-            await server.shutdown(_LAST_WRITES_S)
+            for account in self.overflow.values():
+                account.endpoint.close()
+            self._server.pre_shutdown()
+            await self._server.shutdown(_LAST_WRITES_S)
+            if self._to.log:
+                await self._to.log.close()
 
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(SWEEP_INTERVAL_S)
             now_s = time.monotonic()
             for relay in self._relays:
+                relay.note_signs_of_life()
+            for relay in self._relays:
                 relay.check_progress(now_s)
-            for replicas in self._replicas.values():
-                for replica in replicas.ready.values():
+            for pool in self.pools.values():
+                for replica in pool.replicas.ready.values():
                     replica.endpoint.expire_idle(now_s)
+            for account in self.overflow.values():
+                account.endpoint.expire_idle(now_s)
+            self._server.close_mute(now_s)
+            if self._to.log:
+                await self._to.log.flush()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        self._server.note_request(request)
         try:
             response = await self._route(request)
         except ApiError as error:
-            self._rejected[error.code] += 1
+            self._count_rejected(error)
             response = error.as_response()
         if self._closing:
             response.force_close()
         return response
 
+    def _count_rejected(self, error: ApiError) -> None:
+        self._rejected[error.code] += 1
+
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.path
-        method = _METHODS.get(path)
+        method = _METHODS.get(_MODELS if path.startswith(f"{_MODELS}/") else path)
         if method is None:
             raise ApiError(404, "unknown_route", f"The routes are {', '.join(_METHODS)}.")
         if request.method != method:
@@ -113,58 +146,36 @@ class Gateway:
             raise _shutting_down()
         if path == "/healthz":
             return api.json_response({"status": "ok"})
-        card = {"object": "model", "created": self._created, "owned_by": "warmfleet"}
-        cards = [{"id": model} | card for model in self._ledgers]
-        return api.json_response({"object": "list", "data": cards})
+        self._keyring.tenant_of(request.headers.get("Authorization"))
+        if name := path.removeprefix(_MODELS).removeprefix("/"):
+            return api.json_response(self._card(name))
+        return api.json_response({"object": "list", "data": list(map(self._card, self._to.models))})
 
-    async def _relay(self, request: web.BaseRequest) -> web.StreamResponse:
-        body = await _read_body(request)
-        arrived_s = time.monotonic()  # a slow upload is not the fleet's delay
-        call = api.read_call(request.path, body)
-        if call.model not in self._ledgers:
-            message = f"There is no model {call.model[:100]!r}. GET /v1/models lists them."
+    def _card(self, name: str) -> dict[str, object]:
+        self._check_model(name)
+        return {"id": name, "object": "model", "created": self._created, "owned_by": "warmfleet"}
+
+    def _check_model(self, name: str) -> None:
+        if name not in self._to.models:
+            message = f"There is no model {name[:100]!r}. GET /v1/models lists them."
             raise ApiError(404, "model_not_found", message)
 
-        relay = Relay(request, call, arrived_s)
+    async def _relay(self, request: web.BaseRequest) -> web.StreamResponse:
+        # Before the body, so that a stranger cannot make the gateway hold or parse one.
+        tenant = self._keyring.tenant_of(request.headers.get("Authorization"))
+        request_class = self._keyring.class_of(tenant, request.headers.get(headers.CLASS))
+        call = read_call(request.path, await self._uploads.read(request))
+        self._check_model(call.model)
+
+        relay = Relay(self._to, Caller(request, tenant, request_class), call)
         if self._closing:
             relay.cut(_shutting_down())
         self._relays.add(relay)
         try:
-            return await relay.run(self._replicas[call.model], self._ledgers[call.model])
+            return await relay.run()
         finally:
             self._relays.remove(relay)
 
 
 def _shutting_down() -> ApiError:
     return api.unavailable("shutting_down", "The gateway is shutting down.")
-
-
-async def _read_body(request: web.BaseRequest) -> bytes:
-    _check_size(request.content_length or 0)
-    content = request.content
-    try:
-        body = content.read_nowait()  # usually all of it came with the head
-        if not content.at_eof():
-            expects = request.headers.get("Expect", "").lower() == "100-continue"
-            if expects and request.version >= HttpVersion11 and request.transport:
-                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            growing = bytearray(body)
-            async with asyncio.timeout(UPLOAD_TIMEOUT_S):
-                async for piece in content.iter_any():
-                    growing += piece
-                    _check_size(len(growing))
-            body = bytes(growing)
-    except TimeoutError as error:
-        message = f"The request body did not arrive within {UPLOAD_TIMEOUT_S:g} s."
-        raise ApiError(408, "upload_timeout", message) from error
-    except BAD_HTTP as error:
-        message = "The request body does not match its length or encoding headers."
-        raise ApiError(400, "unreadable_body", message) from error
-    _check_size(len(body))
-    return body
-
-
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > api.MAX_BODY_BYTES:
-        message = f"The request body is larger than {api.MAX_BODY_BYTES // 2**20} MiB."
-        raise ApiError(413, "body_too_large", message)

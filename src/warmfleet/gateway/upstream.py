@@ -9,7 +9,7 @@ from urllib.parse import quote, urlsplit
 
 import httptools
 
-from warmfleet.gateway.headers import Headers, value_of
+from warmfleet.gateway.headers import Headers, authorization, value_of
 
 CONNECT_TIMEOUT_S = 3.0
 MAX_IDLE_S = 2.0  # vLLM closes an idle connection after 5 s
@@ -28,10 +28,11 @@ class Receiver(Protocol):
 
 
 class Endpoint:
-    """A base URL and the idle connections to it."""
+    """A base URL, its key, and the idle connections to it."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, key: str | None) -> None:
         self.url = url
+        self._authorization = authorization(key)
         parts = urlsplit(url)
         self._secure = parts.scheme == "https"
         self._host = parts.hostname or ""
@@ -43,8 +44,9 @@ class Endpoint:
         self._closed = False
 
     def request(self, target: bytes, header_lines: bytes, body: bytes) -> bytes:
-        template = b"POST %b%b HTTP/1.1\r\nHost: %b\r\nContent-Length: %d\r\n%b\r\n%b"
-        return template % (self._prefix, target, self._authority, len(body), header_lines, body)
+        template = b"POST %b%b HTTP/1.1\r\nHost: %b\r\nContent-Length: %d\r\n%b%b\r\n%b"
+        address = self._prefix, target, self._authority
+        return template % (*address, len(body), self._authorization, header_lines, body)
 
     async def connect(self) -> "Connection":
         """A new connection. Raises OSError, of which a timeout and a bad certificate are kinds."""

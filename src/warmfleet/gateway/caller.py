@@ -1,0 +1,55 @@
+"""A client that is waiting for an answer, and the one exchange that is under way for it."""
+
+from collections.abc import Callable
+from time import monotonic
+
+from aiohttp import web
+
+from warmfleet.core.policy import RequestClass, Tenant
+from warmfleet.gateway.api import ApiError
+from warmfleet.gateway.exchange import Exchange
+from warmfleet.gateway.upstream import Connection, Endpoint
+
+
+class Caller:
+    def __init__(
+        self, request: web.BaseRequest, tenant: Tenant, request_class: RequestClass
+    ) -> None:
+        self.request, self.tenant, self.request_class = request, tenant, request_class
+        self.arrived_s = monotonic()  # once the body is in: a slow upload is not the fleet's delay
+        self.refusal: ApiError | None = None  # the gateway is stopping
+        self.exchange: Exchange | None = None  # none until an upstream has the request
+
+    def cut(self, error: ApiError) -> None:
+        self.refusal = error
+        if self.exchange:
+            self.exchange.cut(error)
+
+    async def send(
+        self, endpoint: Endpoint, message: bytes, new_exchange: Callable[[], Exchange]
+    ) -> web.StreamResponse:
+        """Raises OSError if the upstream sent not one byte, so that another may be tried."""
+        if idle := endpoint.take_idle():
+            try:
+                return await self._send_on(idle, message, new_exchange())
+            except ConnectionError:
+                pass  # a healthy server may close an idle connection just as it is taken
+        return await self._send_on(await endpoint.connect(), message, new_exchange())
+
+    async def _send_on(
+        self, connection: Connection, message: bytes, exchange: Exchange
+    ) -> web.StreamResponse:
+        if self.refusal:  # cut while connecting
+            connection.close()
+            return self.refusal.as_response()
+        self.exchange = exchange
+        response = await exchange.run(connection, message)
+        if exchange.unheard:
+            self.exchange = None
+            raise ConnectionError("it closed the connection without a reply")
+        return response
+
+    @property
+    def target(self) -> bytes:
+        """The path and query, as the client wrote them."""
+        return self.request.rel_url.raw_path_qs.encode(errors="surrogateescape")

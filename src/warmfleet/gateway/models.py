@@ -1,0 +1,33 @@
+"""A model at a gateway: its versions, and how large its prompts turn out to be."""
+
+from collections import defaultdict
+
+from warmfleet.config.settings import Settings
+from warmfleet.core.policy import DEFAULT, Policy
+from warmfleet.gateway.pool import GatewayPool
+from warmfleet.gateway.prompts import TokenEstimator
+
+
+class Model:
+    def __init__(self, settings: Settings, name: str, policy: Policy) -> None:
+        model = settings.models[name]
+        key = model.api_key.reveal() if model.api_key else None
+        self.name = name
+        self.pools = {pool.name: GatewayPool(pool, policy, key) for pool, _ in settings.pools(name)}
+        self.default = self.pools[DEFAULT]
+        # By tenant: languages and templates differ, and one's odd prompts must not mislead another.
+        self.estimators = defaultdict[str, TokenEstimator](
+            lambda: TokenEstimator(model.image_tokens)
+        )
+        self._owed = dict.fromkeys(self.pools.values(), 0.0)
+
+    def next_pool(self) -> GatewayPool:
+        """The version that is furthest behind its share, so that even ten requests split right."""
+        if len(self._owed) == 1:
+            return self.default
+        sharing = [pool for pool in self._owed if pool.weight > 0] or [self.default]
+        for pool in sharing:
+            self._owed[pool] += pool.weight
+        chosen = max(sharing, key=self._owed.__getitem__)
+        self._owed[chosen] -= sum(pool.weight for pool in sharing)
+        return chosen

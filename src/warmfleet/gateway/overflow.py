@@ -1,0 +1,63 @@
+"""One request at an overflow endpoint, and what it costs there."""
+
+import logging
+from time import monotonic
+
+from aiohttp import web
+
+from warmfleet.gateway import headers
+from warmfleet.gateway.accounts import OverflowAccount
+from warmfleet.gateway.api import blames_upstream
+from warmfleet.gateway.call import Call
+from warmfleet.gateway.caller import Caller
+from warmfleet.gateway.exchange import Exchange
+from warmfleet.gateway.visit import Visit
+
+UNLIMITED_ANSWERS = 4  # mean answers are set aside for a request with no limit on its output
+_OUR_MISTAKES = (402, 404)  # no credit, or a wrong URL or model name
+
+_log = logging.getLogger(__name__)
+
+
+async def overflow(
+    caller: Caller, account: OverflowAccount, call: Call, declined: Visit
+) -> web.StreamResponse | None:
+    """None if the endpoint does not serve the model, has no money left, or will not take it."""
+    hosted = account.overflow.models.get(call.model)
+    if hosted is None:
+        return None
+    prompt_tokens, output_tokens = declined.waiter.prompt_tokens, declined.uncapped_tokens
+    most_tokens = UNLIMITED_ANSWERS * output_tokens
+    if call.max_output_tokens is not None:
+        most_tokens = call.max_output_tokens * declined.waiter.sequences
+    most_cost = hosted.cost(prompt_tokens, most_tokens)
+    if not account.set_aside(most_cost):
+        return None
+
+    call = call.for_model(hosted.name)
+    lines = headers.for_overflow(caller.request.raw_headers)
+    message = account.endpoint.request(call.route.removeprefix("/v1").encode(), lines, call.body)
+    added = headers.added(queue_s=monotonic() - caller.arrived_s, step="overflowed")
+
+    def new_exchange() -> Exchange:
+        return Exchange(caller.request, call, caller.arrived_s, headers.from_overflow, added)
+
+    try:
+        response = await caller.send(account.endpoint, message, new_exchange)
+    except OSError as error:
+        return _give_up(caller, account, str(error) or "no connection in time")
+    finally:
+        exchange = caller.exchange
+        used = exchange.used_tokens(prompt_tokens, output_tokens) if exchange else (0, 0)
+        account.settle(most_cost, hosted.cost(*used))
+    status = exchange.status if exchange else 200
+    if blames_upstream(status) or status in _OUR_MISTAKES or 300 <= status < 400:
+        return _give_up(caller, account, f"HTTP {status}")
+    return response
+
+
+def _give_up(caller: Caller, account: OverflowAccount, why: str) -> web.StreamResponse | None:
+    caller.exchange = None
+    if account.rest():
+        _log.warning("Overflow endpoint %s failed a request: %s", account.overflow.name, why)
+    return None

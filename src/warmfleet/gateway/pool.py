@@ -1,0 +1,127 @@
+"""One pool at one gateway: the core's queue, joined to a clock and to waiting requests."""
+
+import asyncio
+import math
+from dataclasses import dataclass
+from time import monotonic
+
+from warmfleet.core.allowance import allowance_for
+from warmfleet.core.dispatcher import Dispatcher, Request
+from warmfleet.core.engine_limits import EngineLimits
+from warmfleet.core.policy import Policy
+from warmfleet.core.pool import Pool
+from warmfleet.gateway.ledger import Ledger
+from warmfleet.gateway.link import Assignment, PoolReport
+from warmfleet.gateway.replicas import Replica, ReplicaSet
+
+RETRY_SHARE = 0.2  # of requests, so that retries cannot multiply the load on a failing fleet
+_FIRST_RETRIES, _MOST_SAVED_RETRIES = 10.0, 100.0
+_TIMER_STEP_S = 0.001  # the event loop rounds to this, and must not wake too early
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Waiter(Request):
+    target: Replica | None = None
+    turn: asyncio.Future[None] | None = None  # done once it has been sent or dropped
+
+
+class GatewayPool:
+    def __init__(self, pool: Pool, policy: Policy, key: str | None) -> None:
+        self.pool = pool
+        self.weight = pool.weight
+        self.ready_in_s = pool.tick_s
+        self.ledger = Ledger(pool.objective)
+        self.replicas = ReplicaSet(pool.model, key, self.refresh)
+        allowance = allowance_for(pool, EngineLimits().as_profile_limits(pool.profile))
+        self.dispatcher: Dispatcher[Waiter] = Dispatcher(allowance, policy)
+        self.offered_work_s = 0.0  # since the start, whatever became of it
+        self._retries_left = _FIRST_RETRIES
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_s = math.inf
+
+    def assign(self, assignment: Assignment) -> None:
+        self.weight, self.ready_in_s = assignment.weight, assignment.ready_in_s
+        self.dispatcher.allowance = assignment.allowance
+        self.replicas.update(assignment.replicas, monotonic())
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Call this after any change to the replicas or to this gateway's shares of them."""
+        now_s = monotonic()
+        self.dispatcher.configure(self.dispatcher.allowance, self.replicas.usable(), now_s)
+        self._advance(now_s)
+
+    def report(self, now_s: float) -> PoolReport:
+        return PoolReport(
+            sample=self.ledger.sample(now_s),
+            outcomes={outcome.value: count for outcome, count in self.ledger.outcomes.items()},
+            waiting=self.dispatcher.waiting,
+            in_flight=self.replicas.in_flight(),
+            ejected=self.replicas.ejected(),
+        )
+
+    def note_arrival(self, waiter: Waiter) -> None:
+        self.offered_work_s += waiter.work_s
+        self._retries_left = min(self._retries_left + RETRY_SHARE, _MOST_SAVED_RETRIES)
+
+    def may_retry(self, waiter: Waiter) -> bool:
+        """Takes one retry from the budget, if there is a replica that has not been tried."""
+        if self._retries_left < 1 or all(each in waiter.avoids for each in self.dispatcher.targets):
+            return False
+        self._retries_left -= 1
+        self.ledger.retries += 1
+        return True
+
+    def offer(self, waiter: Waiter, now_s: float) -> asyncio.Future[None] | None:
+        """What to await, unless it has been sent or dropped at once. `leave` must follow."""
+        self.dispatcher.offer(waiter, now_s)
+        if waiter.target:
+            self.replicas.take(waiter.target)
+            return None
+        self._advance(now_s)
+        if waiter.is_waiting:
+            waiter.turn = asyncio.get_running_loop().create_future()
+        return waiter.turn
+
+    def note_first_token(self, waiter: Waiter) -> None:
+        now_s = monotonic()
+        self.dispatcher.note_first_token(waiter, now_s)
+        self._advance(now_s)
+
+    def leave(self, waiter: Waiter, prompt_tokens: int, output_tokens: int) -> None:
+        """Give up a place in the queue or on a replica, with the tokens that were used there."""
+        now_s = monotonic()
+        if waiter.is_waiting:
+            self._wake(self.dispatcher.withdraw(waiter, now_s))
+        elif replica := waiter.target:
+            self.dispatcher.finish(waiter, prompt_tokens, output_tokens, now_s)
+            self.replicas.release(replica)
+        self._advance(now_s)
+
+    def close(self) -> None:
+        self.replicas.update((), monotonic())
+        self.refresh()
+
+    def _advance(self, now_s: float) -> None:
+        dispatcher = self.dispatcher
+        if dispatcher.waiting:
+            for waiter in dispatcher.advance(now_s):
+                if waiter.target:
+                    self.replicas.take(waiter.target)
+                self._wake(waiter)
+        if dispatcher.waiting and dispatcher.wake_s < self._timer_s:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_s = dispatcher.wake_s
+            delay_s = dispatcher.wake_s - now_s + _TIMER_STEP_S
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer, self._timer_s = None, math.inf
+        self._advance(monotonic())
+
+    @staticmethod
+    def _wake(waiter: Waiter) -> None:
+        turn, waiter.turn = waiter.turn, None
+        if turn and not turn.done():
+            turn.set_result(None)
