@@ -82,7 +82,8 @@ class World:
         self.has_gateway, self.sheds, self.obeys, self.pin = gateway, False, True, None
         self.tamper = lambda samples: samples
         self.replicas, self.engines, self.ordered = {}, {}, 0
-        self.offered = self.met = self.missed = self.invalid = 0.0
+        self.offered = self.met = self.missed = self.invalid = self.repeated = 0.0
+        self.turned_away_tokens, self.withheld_tokens = PROMPT_TOKENS, 0.0
         for _ in range(ready):
             self._order(READY)
 
@@ -137,6 +138,11 @@ class World:
             met=self.met,
             missed=self.missed,
             invalid=self.invalid,
+            repeated=self.repeated,
+            sent=self.met,
+            turned_away=self.missed,
+            turned_away_prompt_tokens=self.missed * self.turned_away_tokens,
+            withheld_tokens=self.withheld_tokens,
             prompt_lengths=histogram(LENGTH_EDGES, {PROMPT_TOKENS: self.met}),
             output_lengths=histogram(LENGTH_EDGES, {OUTPUT_TOKENS: self.met}),
         )

@@ -130,12 +130,23 @@ class GatewayActivity:
     """What a gateway counted for one model during the last tick."""
 
     span_s: float
-    offered: float  # leaving out the invalid
+    has_arrivals: bool
+    offered: float  # leaving out the invalid and the repeated
     met: float
     presumed_met: float
     missed: float
+    turned_away: float
+    turned_away_prompt_tokens: float
+    withheld_tokens: float
+    sent: float
+    queue_s: float
     prompt_lengths: Histogram | None
     output_lengths: Histogram | None
+
+    @property
+    def waiting(self) -> float:
+        """The mean length of its queue (Little's law)."""
+        return self.queue_s / self.span_s
 
 
 def gateway_activity_between(
@@ -144,12 +155,21 @@ def gateway_activity_between(
     """None without two samples of one run of the gateway."""
     if not (earlier and later) or later.at_s <= earlier.at_s or later.offered < earlier.offered:
         return None
+    arrivals = later.offered - earlier.offered - (later.invalid - earlier.invalid)
     return GatewayActivity(
         span_s=later.at_s - earlier.at_s,
-        offered=max(later.offered - earlier.offered - (later.invalid - earlier.invalid), 0),
+        has_arrivals=arrivals > 0,
+        offered=max(arrivals - (later.repeated - earlier.repeated), 0),
         met=later.met - earlier.met,
         presumed_met=later.presumed_met - earlier.presumed_met,
         missed=later.missed - earlier.missed,
+        turned_away=later.turned_away - earlier.turned_away,
+        turned_away_prompt_tokens=(
+            later.turned_away_prompt_tokens - earlier.turned_away_prompt_tokens
+        ),
+        withheld_tokens=later.withheld_tokens - earlier.withheld_tokens,
+        sent=later.sent - earlier.sent,
+        queue_s=later.queue_s - earlier.queue_s,
         prompt_lengths=_added(earlier.prompt_lengths, later.prompt_lengths),
         output_lengths=_added(earlier.output_lengths, later.output_lengths),
     )

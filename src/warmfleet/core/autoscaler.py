@@ -20,17 +20,18 @@ from warmfleet.core.demand import REQUEST_RATE, finished_requests, offered_deman
 from warmfleet.core.estimator import EngineKnowledge, Estimator
 from warmfleet.core.guards import Guards, Symptoms, symptoms
 from warmfleet.core.history import DemandHistory
+from warmfleet.core.idleness import Idleness, is_quiet
 from warmfleet.core.limits import Limiter, Wish
 from warmfleet.core.misses import Misses, count_misses, quantile_range
 from warmfleet.core.pool import Pool
-from warmfleet.core.readings import FINISHED, TTFT
+from warmfleet.core.readings import TTFT
 from warmfleet.core.samples import GatewaySample
 from warmfleet.core.sizing import Sizer, size_by_concurrency, size_by_work
 from warmfleet.core.start_time import StartTimes
 
 _STALE_TICKS = 3
 _RECOVERY_TICKS = 8  # slow requests are counted when they end, well after the overload
-_LOADED, _FULL = 0.5, 0.98  # of capacity
+_FULL = 0.98  # of capacity
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Autoscaler:
         self._sizer = Sizer(self.memory.history, pool)
         self._census_taker = CensusTaker(self.memory.starts, pool.start_s, pool.tick_s)
         self._guards = Guards()
+        self._idleness = Idleness(pool)
         self._limiter = Limiter(pool)
         self._meter = ActivityMeter()
         self._last_gateway: GatewaySample | None = None
@@ -70,19 +72,14 @@ class Autoscaler:
         capacity = self.estimator.capacity
         load = load_shares(level, census.ready, capacity, self.memory.budget.capacity_trust)
         is_hopeless = bool(capacity and not capacity.is_attainable)
-        seen = None
-        if engines:
-            finished = finished_requests(engines, self.memory.engines.lengths)
-            is_loaded = load.calculated > _LOADED
-            seen = symptoms(
-                pool.objective, engines, finished, is_hopeless=is_hopeless, is_loaded=is_loaded
-            )
+        seen = self._symptoms(engines, gateway, load, is_hopeless=is_hopeless)
         self._spend(count_misses(pool.objective, engines, gateway), load, seen)
 
         is_full = load.trusted > _FULL or bool(seen and seen.breach)
         is_lower_bound = not is_counted and (is_full or census.unmeasured > 0)
         sizing = self._size(level, start_s, seen, is_lower_bound=is_lower_bound)
-        wanted = sizing.replicas if sizing else 0
+        awake_s = self._idleness.left_s(now_s, census, engines, gateway)
+        wanted = sizing.replicas if sizing and awake_s else 0
         guard_floor = self._guards.floor(seen, census)
         breach = seen.breach if seen and guard_floor > wanted else None
         if breach:
@@ -90,13 +87,14 @@ class Autoscaler:
             self.memory.budget.observe_breach(load)
 
         # A garbled number with no traffic is only the mean of nothing.
-        is_garbled = bool(engines and engines.is_garbled and not _is_idle(engines))
-        is_blind = bool(census.unmeasured or census.unready or not sizing)
+        is_garbled = bool(engines and engines.is_garbled and not is_quiet(engines))
+        is_blind = bool(census.unmeasured or census.unready or (awake_s and not sizing))
         tried = self.estimator.untried_below(sizing.demand, census.ready) if sizing else 0
-        wish = Wish(wanted, tried, start_s, is_blind, is_garbled)
+        wish = Wish(wanted, tried, start_s, is_blind, is_garbled, awake_s)
         limit = self._limiter.limit(snapshot, census, wish)
 
         reason = Reason.UNATTAINABLE if is_hopeless else Reason.FORECAST
+        reason = reason if awake_s else Reason.IDLE
         alerts = {
             Alert.BLIND: census.silent,
             Alert.GARBLED: is_garbled,
@@ -139,6 +137,20 @@ class Autoscaler:
         self._sizer.observe(now_s, demand, is_partial=census.unmeasured > 0 and not is_counted)
         return self._sizer.level(), is_counted
 
+    def _symptoms(
+        self,
+        engines: Activity | None,
+        gateway: GatewayActivity | None,
+        load: LoadShares,
+        *,
+        is_hopeless: bool,
+    ) -> Symptoms | None:
+        if not engines:
+            return None
+        finished = finished_requests(engines, self.memory.engines.lengths)
+        seen = self.pool.objective, engines, gateway, finished
+        return symptoms(*seen, is_hopeless=is_hopeless, load=load.calculated)
+
     def _size(
         self, level: float, start_s: float, seen: Symptoms | None, *, is_lower_bound: bool
     ) -> Sizing | None:
@@ -171,7 +183,3 @@ class Autoscaler:
             self._recovering_ticks -= 1
         elif capacity and capacity.is_attainable and seen:
             budget.observe_calm(misses, capacity.allowed_miss_share, load)
-
-
-def _is_idle(engines: Activity) -> bool:
-    return engines.running + engines.waiting == 0 and not engines.total[FINISHED] > 0

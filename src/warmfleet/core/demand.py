@@ -99,14 +99,34 @@ def offered_demand(
         _arrivals_per_s(engines, lengths) if engines else math.nan,
     ]
     rate = max((rate for rate in rates if not math.isnan(rate)), default=math.nan)
-    # A queue grows without bound, so it says that there is a shortfall but not how large.
-    concurrency = engines.running + min(engines.waiting, engines.running) if engines else math.nan
+    concurrency = _concurrency(engines, gateway) if engines else math.nan
     if not lengths.is_known:
         tokens = 0.0 if rate == concurrency == 0 else math.nan
         return tokens, tokens, tokens, rate, concurrency
-    prompt_rate = rate * lengths.prompts.mean * lengths.uncached_share
-    output_rate = rate * lengths.outputs.mean
+    prompt_tokens, output_tokens = _offered_lengths(lengths, gateway)
+    prompt_rate, output_rate = rate * prompt_tokens * lengths.uncached_share, rate * output_tokens
     return prompt_rate, output_rate, output_rate * context_tokens, rate, concurrency
+
+
+def _concurrency(engines: Activity, gateway: GatewayActivity | None) -> float:
+    """A queue grows without bound, so it says that there is a shortfall but not how large."""
+    waiting = engines.waiting
+    if gateway:
+        waiting += gateway.waiting + engines.running * gateway.turned_away / max(gateway.sent, 1)
+    return engines.running + min(waiting, engines.running)
+
+
+def _offered_lengths(
+    lengths: RecentLengths, gateway: GatewayActivity | None
+) -> tuple[float, float]:
+    """What was served under overload is shorter: long prompts go first, and answers are capped."""
+    prompt_tokens, output_tokens = lengths.prompts.mean, lengths.outputs.mean
+    if gateway and gateway.turned_away:
+        ended = max(gateway.met + gateway.missed, gateway.turned_away)
+        extra_tokens = gateway.turned_away_prompt_tokens - gateway.turned_away * prompt_tokens
+        prompt_tokens += max(extra_tokens, 0) / ended
+        output_tokens += max(gateway.withheld_tokens, 0) / max(gateway.sent, 1)
+    return prompt_tokens, output_tokens
 
 
 def finished_requests(engines: Activity, lengths: RecentLengths) -> float:

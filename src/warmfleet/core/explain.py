@@ -21,7 +21,10 @@ def explain(decision: Decision) -> str:
         sentences.append(_breach(decision.breach, decision))
     if Alert.UNATTAINABLE in decision.alerts:
         sentences.append(explain_alert(Alert.UNATTAINABLE, decision))
-    sentences.append(_sizing(decision.sizing, decision.start_s))
+    if decision.reason is Reason.IDLE:
+        sentences.append("there has been no request for `idle_time`, and the next one wakes it")
+    else:
+        sentences.append(_sizing(decision.sizing, decision.start_s))
     if not decision.limit:
         sentences[0] = f"{action}: {sentences[0]}"
     return " ".join(as_sentence(sentence) for sentence in sentences)
@@ -62,6 +65,8 @@ def _limit(limit: Limit, decision: Decision) -> str:
             return f"schedule {limit.name!r} needs them ready {when}"
         case Reason.MINIMUM:
             return f"replicas.min is {limit.replicas}"
+        case Reason.AWAKE:
+            return f"it is in use, and goes to zero after {left} more without a request"
         case Reason.MAXIMUM:
             return f"replicas.max is {limit.replicas}"
         case Reason.ADOPTED:
@@ -89,6 +94,8 @@ def _breach(breach: Breach, decision: Decision) -> str:
     match breach.guard:
         case Reason.QUEUE_WAIT:
             seen = f"requests queue for {duration(breach.value)} (guard: {duration(breach.limit)})"
+        case Reason.TURNED_AWAY:
+            seen = f"{breach.value:.0%} of requests are turned away (guard: {breach.limit:.1%})"
         case Reason.KV_USE:
             seen = f"the KV cache is {breach.value:.0%} full (guard: {breach.limit:.0%})"
         case _:

@@ -8,16 +8,18 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from warmfleet.core.activity import Activity
+from warmfleet.core.activity import Activity, GatewayActivity
 from warmfleet.core.decision import Breach, Census, Reason
 from warmfleet.core.misses import over_limit
 from warmfleet.core.objective import Objective
 from warmfleet.core.readings import FULL_KV, QUEUE_S, QUEUE_WAITS, TTFT
 
 _LASTING_TICKS = 3
+_LASTING_REFUSALS_TICKS = 9  # they are counted as demand, so sizing gets its chance first
 _SETTLING_TICKS = 4
 _STEP = 0.1  # of the ready replicas, and one at least
 _LATE_BUDGETS = 5
+_LOADED = 0.5
 _LEAST_WAIT_S = 0.5  # every request waits for a step or two
 _HOPELESS_WAIT_S = 10.0
 
@@ -30,10 +32,24 @@ class Symptoms:
 
 
 def symptoms(
-    objective: Objective, engines: Activity, finished: float, *, is_hopeless: bool, is_loaded: bool
+    objective: Objective,
+    engines: Activity,
+    gateway: GatewayActivity | None,
+    finished: float,
+    *,
+    is_hopeless: bool,
+    load: float,
 ) -> Symptoms:
-    """`is_loaded` is whether load is high enough to be the cause of slow first tokens."""
-    wait_s = _queue_wait_s(engines, finished)
+    """`load` is a share of capacity, or NaN. A low one cannot be the cause of misses."""
+    wait_s, waiting = _queue_wait_s(engines, finished), engines.waiting
+    turned_away_share = 0.0
+    if gateway and gateway.sent:
+        wait_s, waiting = wait_s + gateway.queue_s / gateway.sent, waiting + gateway.waiting
+    if gateway and gateway.turned_away and not (is_hopeless or load <= _LOADED):
+        turned_away_share = gateway.turned_away / max(
+            gateway.met + gateway.missed, gateway.turned_away
+        )
+    most_late = min(_LATE_BUDGETS * objective.budget, 0.5)
     first_token_s = objective.first_token_s
     most_wait_s = max(first_token_s / 2, _HOPELESS_WAIT_S if is_hopeless else _LEAST_WAIT_S)
     breach = None
@@ -41,12 +57,13 @@ def symptoms(
         breach = Breach(Reason.QUEUE_WAIT, wait_s, most_wait_s)
     elif engines.kv_use > FULL_KV:
         breach = Breach(Reason.KV_USE, engines.kv_use, FULL_KV)
-    elif is_loaded and not is_hopeless and (ttft := engines.histogram(TTFT)):
+    elif turned_away_share > most_late:
+        breach = Breach(Reason.TURNED_AWAY, turned_away_share, most_late)
+    elif load > _LOADED and not is_hopeless and (ttft := engines.histogram(TTFT)):
         late_share = over_limit(ttft, first_token_s).certain / ttft.count
-        most_late = min(_LATE_BUDGETS * objective.budget, 0.5)
         if late_share > most_late:
             breach = Breach(Reason.SLOW_FIRST_TOKENS, late_share, most_late)
-    return Symptoms(wait_s, engines.waiting, breach)
+    return Symptoms(wait_s, waiting, breach)
 
 
 def _queue_wait_s(engines: Activity, finished: float) -> float:
@@ -77,6 +94,8 @@ class Guards:
         self._waiting.append(seen.waiting)
         is_clearing = longest_queue > ready and seen.waiting < 0.95 * longest_queue
         is_help_coming = arriving or is_clearing or self._settled_ticks < _SETTLING_TICKS
-        if self._breached_ticks < _LASTING_TICKS or is_help_coming:
+        is_refusing = seen.breach and seen.breach.guard is Reason.TURNED_AWAY
+        lasting_ticks = _LASTING_REFUSALS_TICKS if is_refusing else _LASTING_TICKS
+        if self._breached_ticks < lasting_ticks or is_help_coming:
             return 0
         return census.unready + ready + math.ceil(_STEP * ready)

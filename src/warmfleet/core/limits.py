@@ -18,18 +18,21 @@ class Wish:
     start_s: float
     is_blind: bool
     is_garbled: bool
+    awake_s: float  # until a pool whose minimum is zero is idle
 
 
 class Limiter:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._recent_need = _RecentNeed()
+        self._is_first = True
         self._desired = 0
         self._reached = 0  # the part of the last desired count that the fleet has actually had
 
     def limit(self, snapshot: Snapshot, census: Census, wish: Wish) -> Limit | None:
         """The limit that sets the count, or None if the wanted count stands."""
-        pool, now_s, is_first = self._pool, snapshot.now_s, not self._desired
+        pool, now_s = self._pool, snapshot.now_s
+        is_first, self._is_first = self._is_first, False
         standing = max(census.current, self._desired)
         self._reached = max(census.current, min(self._reached, self._desired))
         # What is needed is unknown at first and during an outage, so a whole hold follows both.
@@ -41,14 +44,18 @@ class Limiter:
             self._recent_need.add(now_s, wish.tried, Reason.UNTRIED)
         self._recent_need.add(now_s, wish.replicas)
 
-        floors = [Limit(Reason.MINIMUM, pool.min_replicas)]
-        floors += _schedule_floors(pool, snapshot, wish.start_s, standing)
+        least = Limit(Reason.MINIMUM, pool.min_replicas)
+        if wish.awake_s and not pool.min_replicas:
+            least = Limit(Reason.AWAKE, 1, seconds=wish.awake_s)
+        floors = [least, *_schedule_floors(pool, snapshot, wish.start_s, standing)]
         if census.unready:  # they may never come back, so the minimum is kept without them
-            floors.append(Limit(Reason.STAND_IN, pool.min_replicas + census.unready))
+            floors.append(Limit(Reason.STAND_IN, least.replicas + census.unready))
         if (wish.is_blind or wish.is_garbled) and not is_first:
             floors.append(Limit(Reason.BLIND, self._reached))
         window_s = max(wish.start_s + pool.release_s, _LEAST_HOLD_TICKS * pool.tick_s)
-        floors.append(self._recent_need.hold(now_s, window_s, standing))
+        hold = self._recent_need.hold(now_s, window_s, standing)
+        if wish.awake_s:  # the idle time was the hold
+            floors.append(hold)
 
         limit = _binding(pool, snapshot, wish.replicas, floors)
         self._desired = limit.replicas if limit else wish.replicas

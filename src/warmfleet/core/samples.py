@@ -85,6 +85,8 @@ class GatewaySample:
     repeated: float = 0.0  # those of `offered` that a client says it has sent before
     turned_away: float = 0.0  # those of `missed` that were shed, or served by something else
     turned_away_prompt_tokens: float = 0.0  # estimated
+    sent: float = 0.0  # to a replica
+    queue_s: float = 0.0  # that those waited, in all
     withheld_tokens: float = 0.0  # estimated: the output that a cap under overload left unwritten
     prompt_lengths: Histogram  # of requests that ended whole, over LENGTH_EDGES
     output_lengths: Histogram

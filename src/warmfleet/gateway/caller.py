@@ -50,6 +50,11 @@ class Caller:
         return response
 
     @property
+    def is_retrying(self) -> bool:
+        """OpenAI's clients number their retries, which are not more demand."""
+        return self.request.headers.get("X-Stainless-Retry-Count", "0") != "0"
+
+    @property
     def target(self) -> bytes:
         """The path and query, as the client wrote them."""
         return self.request.rel_url.raw_path_qs.encode(errors="surrogateescape")

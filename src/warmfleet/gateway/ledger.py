@@ -50,10 +50,6 @@ class Ledger:
         self.token_gap_s = Tally(TOKEN_GAP_EDGES_S)
         self.latency_s = Tally(REQUEST_EDGES_S)
 
-    def note_offered(self, *, is_repeat: bool) -> None:
-        self.offered += 1
-        self.repeated += is_repeat
-
     def note_turned_away(self, prompt_tokens: int) -> None:
         self._turned_away += 1
         self._turned_away_prompt_tokens += prompt_tokens
@@ -101,6 +97,7 @@ class Ledger:
             self.output_lengths.observe(reply.output_tokens)
 
     def sample(self, now_s: float) -> GatewaySample:
+        waits_s = self.queue_s.histogram()
         return GatewaySample(
             at_s=now_s,
             offered=self.offered,
@@ -111,6 +108,8 @@ class Ledger:
             missed=sum(self.outcomes[outcome] for outcome in _MISSES),
             turned_away=self._turned_away,
             turned_away_prompt_tokens=self._turned_away_prompt_tokens,
+            sent=waits_s.count,
+            queue_s=waits_s.total,
             withheld_tokens=self.withheld_tokens,
             prompt_lengths=self.prompt_lengths.histogram(),
             output_lengths=self.output_lengths.histogram(),

@@ -75,9 +75,7 @@ class Relay:
             exchange.check_progress(now_s)
 
     def _visit(self, model: Model, pool: GatewayPool, call: Call, now_s: float) -> Visit:
-        # OpenAI's clients number their retries, which are not more demand.
-        retries = self._caller.request.headers.get("X-Stainless-Retry-Count", "0")
-        pool.ledger.note_offered(is_repeat=retries != "0")
+        pool.ledger.offered += 1
         self._visits.append(Visit(self._caller, model, pool, call, now_s))
         return self._visits[-1]
 

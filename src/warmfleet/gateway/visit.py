@@ -64,6 +64,7 @@ class Visit:
         """None if the pool declines it. Cancelling this hangs up on the replica."""
         pool, waiter = self.pool, self.waiter
         pool.note_arrival(waiter)
+        pool.ledger.repeated += self._caller.is_retrying
         if self._may_wait():
             now_s = self._now_s
             while True:

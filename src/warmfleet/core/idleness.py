@@ -1,0 +1,36 @@
+"""Whether a pool that may go to zero has been without requests for long enough."""
+
+import math
+
+from warmfleet.core.activity import Activity, GatewayActivity
+from warmfleet.core.decision import Census
+from warmfleet.core.pool import Pool
+from warmfleet.core.readings import FINISHED
+
+
+def is_quiet(engines: Activity) -> bool:
+    return engines.running + engines.waiting == 0 and not engines.total[FINISHED] > 0
+
+
+class Idleness:
+    def __init__(self, pool: Pool) -> None:
+        self._idle_s = pool.idle_s if pool.min_replicas == 0 else math.inf
+        self._used_s = -math.inf
+
+    def left_s(
+        self,
+        now_s: float,
+        census: Census,
+        engines: Activity | None,
+        gateway: GatewayActivity | None,
+    ) -> float:
+        """How much longer one replica is kept; zero once the pool is idle."""
+        if self._idle_s == math.inf:
+            return math.inf
+        # No word from a gateway is not the same as no requests, but it wakes nothing either.
+        is_asked = gateway.has_arrivals if gateway else census.current > 0
+        is_waking = census.starting > census.overdue and now_s - self._used_s <= self._idle_s
+        if is_asked or is_waking or (engines and not is_quiet(engines)):
+            self._used_s = now_s
+        self._used_s = min(self._used_s, now_s)  # the clock may have been set back
+        return max(self._used_s + self._idle_s - now_s, 0.0)
