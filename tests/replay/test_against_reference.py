@@ -7,21 +7,25 @@ import numpy as np
 import pytest
 
 from tests.engines import LLAMA_70B, lengths, poisson, pool
+from tests.replay.conversations import rows_of, with_conversations
 from warmfleet.core.objective import Objective
 from warmfleet.core.profile import Profile
-from warmfleet.core.readings import Readings
+from warmfleet.core.readings import CACHED_TOKENS, Readings
 from warmfleet.emulator.engine import Engine, Job
 from warmfleet.emulator.replica import EmulatedReplica
 from warmfleet.replay.fleet import ModelledFleet
 from warmfleet.signals.dialects import read_engine_page
-from warmfleet.traffic.trace import Requests
 
-TICK_S = 15
+TICK_S, BLOCK_TOKENS = 15, 16
 
 
 class PlainReplica:
     def __init__(self, profile, ordered_s, ready_s, ended):
-        self.engine, self.ordered_s, self.ready_s = Engine(profile), ordered_s, ready_s
+        self.engine, self.ordered_s, self.ready_s = (
+            Engine(profile, BLOCK_TOKENS),
+            ordered_s,
+            ready_s,
+        )
         self.step, self.step_ends_s, self.idle_s, self.is_draining = None, math.inf, 0, False
         self.times, self.ended, self.evictions, self.abandoned = {}, ended, 0, 0
 
@@ -49,15 +53,16 @@ class PlainReplica:
                 if job.generated == 1:
                     self.times[job].append(self.step_ends_s)
                 if job.is_finished:
-                    self.ended.append((*self.times.pop(job), self.step_ends_s, job.output_tokens))
+                    tokens = job.output_tokens, job.cached_tokens
+                    self.ended.append((*self.times.pop(job), self.step_ends_s, *tokens))
             self.begin(self.step_ends_s)
 
 
-def plain_replay(settings, profile, requests, desired_counts):
+def plain_replay(settings, profile, requests, prefixes, desired_counts):
     ended, billed_s, timeline, end_s = [], 0, [], TICK_S * len(desired_counts)
     live = [PlainReplica(profile, 0, 0, ended) for _ in range(desired_counts[0])]
     everyone = list(live)
-    arrivals = list(enumerate(zip(*(c.tolist() for c in vars(requests).values()), strict=True)))
+    arrivals = list(enumerate(rows_of(requests, prefixes)))
 
     def stop_drained():
         nonlocal billed_s
@@ -99,13 +104,12 @@ def plain_replay(settings, profile, requests, desired_counts):
     return ended, billed_s / 3600, timeline, everyone
 
 
-def compiled_replay(settings, profile, requests, desired_counts):
-    fleet, timeline = ModelledFleet(settings, profile, desired_counts[0]), []
+def compiled_replay(settings, profile, requests, prefixes, desired_counts):
+    fleet, timeline = ModelledFleet(settings, profile, desired_counts[0], prefixes), []
     for tick, desired in enumerate(desired_counts):
         fleet.resize(desired)
         timeline.append((fleet.ready, fleet.starting, fleet.draining))
-        is_now = requests.time_s // TICK_S == tick
-        now = Requests(*(column[is_now] for column in vars(requests).values()))
+        now = requests[requests.time_s // TICK_S == tick]
         fleet.serve(now, np.ones(len(now), bool), (tick + 1) * TICK_S)
     fleet.finish()
     return fleet, timeline
@@ -125,7 +129,11 @@ def random_case(seed):
     pairs = lengths(random.choice([20, 500]), random.choice([2, 40, 200]))
     requests = poisson(random.uniform(1, 8), 500, pairs, seed)
     ticks = int(requests.time_s[-1] // TICK_S) + 1
-    return settings, profile, requests, random.integers(1, 5, ticks).tolist()
+    prefixes = None
+    if seed % 2:
+        trace = with_conversations(requests, BLOCK_TOKENS, users=8, turns=3, seed=seed)
+        [requests], prefixes = trace.batches(), trace.prefixes
+    return settings, profile, requests, prefixes, random.integers(1, 5, ticks).tolist()
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -134,18 +142,15 @@ def test_scores_bills_and_timelines_agree_on_random_traffic(seed):
     ended, replica_hours, timeline, _ = plain_replay(*case)
     fleet, compiled_timeline = compiled_replay(*case)
 
-    arrived_s, first_s, last_s, tokens = np.array(ended).T
+    arrived_s, first_s, last_s, tokens, cached_tokens = np.array(ended).T
     tpot_s = (last_s - first_s) / np.maximum(tokens - 1, 1)
     is_met = (first_s - arrived_s <= 2) & (tpot_s <= 0.15) & (last_s - arrived_s <= 30)
     assert compiled_timeline == timeline
-    assert fleet.score == (500, is_met.sum())
+    score = fleet.score
+    assert (score.requests, score.met, score.answered) == (500, is_met.sum(), len(ended))
+    assert score.cached_tokens == cached_tokens.sum()
+    assert score.ttft_s == pytest.approx((first_s - arrived_s).sum())
     assert fleet.replica_hours(0) == pytest.approx(replica_hours, rel=1e-9)
-    counted = fleet.gateway_sample()
-    assert counted.met + counted.missed + counted.invalid == 500
-    assert (counted.output_lengths.count, counted.output_lengths.total) == (
-        len(ended),
-        tokens.sum(),
-    )
 
 
 def test_the_random_cases_reach_evictions_and_abandoned_requests():
@@ -156,17 +161,23 @@ def test_the_random_cases_reach_evictions_and_abandoned_requests():
 
 @pytest.mark.parametrize("kv_tokens", [440_000, 30_000])
 def test_the_model_counts_what_the_emulator_publishes(kv_tokens):
-    profile, requests = replace(LLAMA_70B, kv_tokens=kv_tokens), poisson(2, 300, lengths(1000, 200))
+    profile = replace(LLAMA_70B, kv_tokens=kv_tokens)
+    trace = with_conversations(poisson(2, 300, lengths(400, 200)), 512, turns=3)
+    [requests] = trace.batches()
     end_s = requests.time_s[-1] + 0.5
-    fleet, emulator = ModelledFleet(pool(), profile, 1), EmulatedReplica(profile, "chat")
+    fleet, emulator = (
+        ModelledFleet(pool(), profile, 1, trace.prefixes),
+        EmulatedReplica(profile, "chat"),
+    )
     fleet.serve(requests, np.ones(300, bool), end_s)
-    for at_s, *tokens in zip(*(column.tolist() for column in vars(requests).values()), strict=True):
-        emulator.submit(*tokens, at_s)
+    for at_s, *tokens, blocks in rows_of(requests, trace.prefixes):
+        emulator.submit(*tokens, at_s, blocks=blocks)
     emulator.advance(end_s)
 
     modelled = fleet.readings()
     published = Readings.of({"1": read_engine_page(emulator.metrics_page(), end_s)})
     row, expected = modelled.values[0].tolist(), published.values[0].tolist()
+    assert row[CACHED_TOKENS] > 0
     numbers = slice(modelled.layout.spans[0].start)
     assert row[numbers] == pytest.approx(np.nan_to_num(expected[numbers]).tolist())
     for which in range(len(modelled.layout.spans)):

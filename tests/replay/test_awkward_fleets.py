@@ -11,7 +11,7 @@ from warmfleet.core.profile import Profile
 from warmfleet.replay.fixed import best_fixed_fleet
 from warmfleet.replay.report import summary
 from warmfleet.replay.run import Setup, replay
-from warmfleet.traffic.trace import Requests, Trace
+from warmfleet.traffic.trace import Trace
 
 HOUR = 3600
 CHAT_LENGTHS = lengths(1000, 200)
@@ -19,7 +19,7 @@ CHAT_LENGTHS = lengths(1000, 200)
 
 def trace(rate, hours, pairs=CHAT_LENGTHS, is_on=lambda time_s: time_s >= 0):
     requests = poisson(rate, int(rate * hours * HOUR * 1.1), pairs).split_at(hours * HOUR)[0]
-    kept = Requests(*(column[is_on(requests.time_s)] for column in vars(requests).values()))
+    kept = requests[is_on(requests.time_s)]
     return Trace(hours * HOUR, None, len(kept), (), (), lambda: iter([kept]))
 
 

@@ -13,7 +13,7 @@ from warmfleet.replay.fixed import best_fixed_fleet
 from warmfleet.replay.run import Setup, replay
 from warmfleet.traffic.generate import generate_requests
 from warmfleet.traffic.load import load_trace
-from warmfleet.traffic.trace import Requests, Trace
+from warmfleet.traffic.trace import Trace
 
 HOUR = 3600
 SETUP = Setup(pool=pool(), profile=LLAMA_70B, learn=True)
@@ -22,8 +22,7 @@ WAVE = [(0, 5), (HOUR, 5), (4 * HOUR, 30), (7 * HOUR, 5), (8 * HOUR, 5)]
 
 def trace_of(rates, *, seed=0, pieces=1, **changes):
     requests = generate_requests(rates, 1000, 200, seed)
-    columns = (np.array_split(column, pieces) for column in vars(requests).values())
-    batches = [Requests(*piece) for piece in zip(*columns, strict=True)]
+    batches = [requests[rows] for rows in np.array_split(np.arange(len(requests)), pieces)]
     return replace(
         Trace(rates[-1][0], None, len(requests), (), (), lambda: iter(batches)), **changes
     )
@@ -66,7 +65,7 @@ def test_changing_the_trace_after_a_time_changes_no_decision_before_it(
 
 def test_how_a_trace_is_cut_into_batches_changes_nothing():
     whole, pieces = (replay(trace_of(WAVE[:2], pieces=count), SETUP) for count in (1, 997))
-    assert (whole.met, whole.timeline) == (pieces.met, pieces.timeline)
+    assert (whole.score, whole.timeline) == (pieces.score, pieces.timeline)
 
 
 def test_skipped_time_is_neither_scored_nor_billed_and_gaps_are_not_scored():

@@ -132,7 +132,7 @@ def test_a_broken_file_is_refused_with_the_place(write, fault):
 
 def test_a_path_that_is_no_file_is_refused(tmp_path):
     assert_refused(tmp_path / "missing.csv", "No such file")
-    assert_refused(tmp_path, "directory")
+    assert_refused(tmp_path, "no .jsonl file")
 
 
 def test_a_file_past_the_size_limit_is_refused(write, monkeypatch):

@@ -21,10 +21,15 @@ if TYPE_CHECKING:
     from warmfleet.config.settings import Settings
     from warmfleet.core.pool import Pool
     from warmfleet.core.profile import Profile
+    from warmfleet.traffic.rows import Model
+
+_MOST_SHOWN = 10  # classes, or tenants
 
 
 def replay(
-    traffic: Annotated[Path, typer.Argument(help="A request log or a demand series.")],
+    traffic: Annotated[
+        Path, typer.Argument(help="A request log, a folder of them, or a demand series.")
+    ],
     config: Config = DEFAULT_CONFIG,
     model: Annotated[str | None, typer.Option(help="Which one, if the file has several.")] = None,
     lengths: Annotated[
@@ -40,7 +45,10 @@ def replay(
         bool, typer.Option("--learn", help="Hide the profile from warmfleet.")
     ] = False,
     gateway: Annotated[
-        bool, typer.Option("--gateway", help="Let it see a gateway's exact counts.")
+        bool, typer.Option("--gateway", help="Admit and route as the gateway does.")
+    ] = False,
+    no_prefix_affinity: Annotated[
+        bool, typer.Option("--no-prefix-affinity", help="Let the gateway route by load alone.")
     ] = False,
     policy: Annotated[
         str, typer.Option(metavar="NAME", help="warmfleet, fixed:N, or fixed for the best N.")
@@ -57,13 +65,28 @@ def replay(
     from dataclasses import replace
 
     from warmfleet.config.load import load_settings
+    from warmfleet.core.policy import Policy
+    from warmfleet.traffic.formats import files_in
     from warmfleet.traffic.load import load_trace
 
-    pool, profile = _pool_to_replay(load_settings(config), model)
+    if no_prefix_affinity and not gateway:
+        raise InputError("--no-prefix-affinity changes how the gateway routes. Add --gateway.")
+    settings = load_settings(config)
+    pool, profile = _pool_to_replay(settings, model)
+    if no_prefix_affinity:
+        pool = replace(pool, prefix_affinity=False)
     fixed_replicas = _fixed_replicas(policy, pool)
     trace = load_trace(
-        traffic, lengths=lengths, rate_scale=rate_scale, seed=seed, time_unit=time_unit
+        traffic,
+        model=_as_logged(settings, pool.model),
+        lengths=lengths,
+        rate_scale=rate_scale,
+        seed=seed,
+        time_unit=time_unit,
     )
+    if settings.models[pool.model].versions:
+        note = f"The versions of {pool.model} are left out: its default pool takes all the traffic."
+        trace = replace(trace, notes=(*trace.notes, note))
 
     from warmfleet.replay import fixed, report, run
 
@@ -73,10 +96,12 @@ def replay(
         skip_s=skip_s,
         learn=learn,
         gateway=gateway,
+        policy=settings.gateway.policy() if settings.gateway else Policy(),
         fixed_replicas=fixed_replicas,
     )
     with ExitStack() as files:
         inputs = [traffic, config, lengths]
+        inputs += [file for each in inputs if each and each.is_dir() for file in files_in(each)]
         timeline_file = timeline and files.enter_context(_output(timeline, inputs))
         decisions_file = decisions and files.enter_context(_output(decisions, [*inputs, timeline]))
         with _progress() as show:
@@ -100,13 +125,21 @@ def _pool_to_replay(settings: "Settings", model: str | None) -> tuple["Pool", "P
         raise InputError(
             f"{settings.path}: {problem}. Pass --model with one of: {', '.join(names)}."
         )
-    [(pool, _)] = settings.pools(model)
+    (pool, _), *_ = settings.pools(model)
     if pool.profile is None:
         raise InputError(
             f"{settings.path}: models.{model} has no `profile`. A replay needs one to model the "
             "engines, even with --learn; add `profile: FILE`."
         )
     return pool, pool.profile
+
+
+def _as_logged(settings: "Settings", model: str) -> "Model":
+    from warmfleet.traffic.rows import Model
+
+    names = {name: [name, *each.adapters] for name, each in settings.models.items()}
+    _, *adapters = names.pop(model)
+    return Model(model, adapters, {name for others in names.values() for name in others})
 
 
 def _fixed_replicas(policy: str, pool: "Pool") -> int | None:
@@ -176,6 +209,33 @@ def _print_summary(result: dict[str, Any]) -> None:
         del fields["attainment"]
     if result["cost"] is not None:
         fields["cost"] = f"{result['cost']:,.2f}"
-    print_fields(fields)
+    if result["mean_ttft_s"] is not None:
+        fields["mean TTFT"] = f"{result['mean_ttft_s']:,.3f} s"
+    if result["cache_hit_rate"] is not None:
+        fields["cache hits"] = f"{result['cache_hit_rate']:.1%} of prompt tokens"
+    print_fields(fields | _gateway_fields(result))
+    for kind, key in (("class", "classes"), ("tenant", "tenants")):
+        if key in result:
+            _print_attainments(kind, result[key])
     for note in result["notes"]:
         print(note)
+
+
+def _gateway_fields(result: dict[str, Any]) -> dict[str, str]:
+    remarks = {
+        "shed": "",
+        "degraded": "",
+        "overflowed": f", at a cost of {result.get('overflow_cost', 0):,.2f}",
+        "limited": ", over their tenant's rate and not counted as requests",
+    }
+    return {key: f"{result[key]:,}{remark}" for key, remark in remarks.items() if result.get(key)}
+
+
+def _print_attainments(kind: str, scores: dict[str, Any]) -> None:
+    from warmfleet.traffic.formats import quoted
+
+    worst = sorted(scores, key=lambda name: scores[name]["attainment"])[:_MOST_SHOWN]
+    cut = f", the lowest {len(worst)} of {len(scores):,}" if len(worst) < len(scores) else ""
+    print(f"Attainment by {kind}{cut}")
+    line = "{attainment:8.3%} of {requests:,}"
+    print_fields({quoted(name): line.format_map(scores[name]) for name in worst})

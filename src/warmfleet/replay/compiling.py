@@ -3,10 +3,11 @@
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -16,11 +17,25 @@ _SOURCE_HASH = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdiges
 
 # Nothing here allocates, and counting references to the arrays would cost more than the model.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_INTERNAL = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def inlined(function: Function) -> Function:
     """Compile a function for other compiled functions to call."""
-    return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
+    return cast(Function, numba.njit(forceinline=True, **_INTERNAL)(function))
+
+
+def called(function: Function) -> Function:
+    """The same, for one that is too large or too rarely run to be copied into its callers."""
+    return cast(Function, numba.njit(**_INTERNAL)(function))
+
+
+def share(*modules: ModuleType) -> None:
+    """Let compiled code call these modules' functions as they are, and them each other."""
+    for module in modules:
+        for function in vars(module).values():
+            if isinstance(function, FunctionType) and function.__module__ == module.__name__:
+                register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
 def compiled(function: Function) -> Function:

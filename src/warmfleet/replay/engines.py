@@ -5,75 +5,90 @@ first; this one keeps running sums and linked lists (see `records.py`) to make a
 """
 
 import math
+from typing import NamedTuple
 
-from warmfleet.core import objective, readings, routing
+from warmfleet.core import objective, readings
+from warmfleet.core.prefixes import cached_tokens
 from warmfleet.core.profile import Profile
 from warmfleet.core.readings import Floats
-from warmfleet.replay.compiling import compiled, inlined
+from warmfleet.replay import prefixes
+from warmfleet.replay.compiling import inlined
 from warmfleet.replay.counters import observe
+from warmfleet.replay.prefixes import Caches
 from warmfleet.replay.records import NONE, WHEEL_STEPS, Record, Records
 
-CLIENT_PATIENCE_S = 60.0  # for a first token
-
 _step_s = inlined(Profile.step_s)
-_least_loaded = inlined(routing.least_loaded)
-_is_met = inlined(objective.is_met)
+_cached_tokens = inlined(cached_tokens)
 _time_per_output_token_s = inlined(objective.time_per_output_token_s)
 
 
-@compiled
-def serve(
-    worlds: Records,
-    engines: Records,
-    counters: Floats,
-    jobs: Records,
-    ready_slots: Records,
-    live_slots: Records,
-    in_flight: Records,
-    time_s: Floats,
-    prompt_tokens: Records,
-    output_tokens: Records,
-    is_scored: Records,
-    until_s: float,
-) -> None:
-    """Route each request as it arrives, then run every live engine up to `until_s`.
+class Engines(NamedTuple):
+    worlds: Records  # one
+    engines: Records  # by slot, as are the next two
+    counters: Floats
+    caches: Caches
+    slots: Records  # of the live replicas, the ready ones first
+    jobs: Records
+    scores: Records  # a sender each, behind a gateway
 
-    `jobs` must have a free record for each request. `in_flight` is scratch space.
-    """
-    world = worlds[0]
-    for request, now_s in enumerate(time_s):
-        for index, slot in enumerate(ready_slots):
-            if engines[slot].step_ends_s <= now_s:
-                _advance(world, engines[slot], counters[slot], jobs, now_s)
-            in_flight[index] = engines[slot].in_flight
-        turn = world.offered
-        world.offered += 1
-        world.scored += is_scored[request]
-        prompt, output = max(prompt_tokens[request], 1), max(output_tokens[request], 1)
-        if prompt + output > world.kv_tokens:
-            world.too_long += 1
-            continue
-        if len(ready_slots) == 0:
-            world.missed += 1
-            continue
-        new = world.free_job
-        job = jobs[new]
-        world.free_job = job.next
-        job.arrived_s, job.is_scored = now_s, is_scored[request]
-        job.prompt_tokens, job.output_tokens, job.generated = prompt, output, 0
-        engine: Record = engines[ready_slots[_least_loaded(in_flight, len(ready_slots), turn)]]
-        _enqueue(engine, jobs, new)
-        if engine.step_ends_s == math.inf:
-            _begin_step(world, engine, jobs, now_s)
-    for slot in live_slots:
-        _advance(world, engines[slot], counters[slot], jobs, until_s)
+
+class Arrivals(NamedTuple):
+    time_s: Floats
+    prompt_tokens: Records
+    output_tokens: Records
+    details: Records  # empty if the traffic has none
+    is_scored: Records
 
 
 @inlined
-def _advance(world: Record, engine: Record, counters: Floats, jobs: Records, now_s: float) -> None:
-    while engine.step_ends_s <= now_s:
-        _end_step(world, engine, counters, jobs)
-        _begin_step(world, engine, jobs, engine.step_ends_s)
+def new_job(world: Record, jobs: Records, arrivals: Arrivals, request: int) -> int:
+    index: int = world.free_job
+    job = jobs[index]
+    world.free_job = job.next
+    job.arrived_s, job.is_scored = arrivals.time_s[request], arrivals.is_scored[request]
+    job.prompt_tokens = max(arrivals.prompt_tokens[request], 1)
+    job.output_tokens = max(arrivals.output_tokens[request], 1)
+    job.generated = job.admission = job.cached_tokens = 0
+    if len(arrivals.details):
+        details = arrivals.details[request]
+        job.sender, job.first_block = details.sender, details.first_block
+        job.blocks, job.copy = details.blocks, details.copy
+    return index
+
+
+@inlined
+def free_job(world: Record, jobs: Records, index: int) -> None:
+    jobs[index].next, world.free_job = world.free_job, index
+
+
+@inlined
+def fits(world: Record, job: Record) -> bool:
+    """Whether the job could ever finish. One that cannot must not be added."""
+    does_fit: bool = job.prompt_tokens + job.output_tokens <= world.kv_tokens
+    return does_fit
+
+
+@inlined
+def add(fleet: Engines, slot: int, index: int, now_s: float) -> None:
+    _enqueue(fleet.engines[slot], fleet.jobs, index)
+    if fleet.engines[slot].step_ends_s == math.inf:
+        _begin_step(fleet, slot, now_s)
+
+
+@inlined
+def step(fleet: Engines, slot: int) -> None:
+    """End a step and begin the next. Jobs that leave, finished or not, go on `world.ended`."""
+    engine = fleet.engines[slot]
+    _end_step(fleet.worlds[0], engine, fleet.counters[slot], fleet.jobs)
+    _begin_step(fleet, slot, engine.step_ends_s)
+
+
+@inlined
+def is_step_quiet(engine: Record) -> bool:
+    """Whether the step under way is sure to bring no first token and no last one."""
+    ending = engine.wheel[(engine.steps + 1) % WHEEL_STEPS]
+    is_quiet: bool = engine.prefilled == NONE and ending == NONE
+    return is_quiet
 
 
 @inlined
@@ -89,13 +104,13 @@ def _enqueue(engine: Record, jobs: Records, index: int) -> None:
 
 @inlined
 def _release(world: Record, engine: Record, jobs: Records, index: int) -> None:
-    jobs[index].next = world.free_job
-    world.free_job = index
+    jobs[index].next, world.ended = world.ended, index
     engine.in_flight -= 1
 
 
 @inlined
-def _begin_step(world: Record, engine: Record, jobs: Records, now_s: float) -> None:
+def _begin_step(fleet: Engines, slot: int, now_s: float) -> None:
+    world, engine, jobs = fleet.worlds[0], fleet.engines[slot], fleet.jobs
     if engine.in_flight > engine.decoding:
         _drop_abandoned(world, engine, jobs, now_s)
     if engine.in_flight == 0:
@@ -107,7 +122,7 @@ def _begin_step(world: Record, engine: Record, jobs: Records, now_s: float) -> N
         has_evicted = True
     tokens = engine.decoding
     while tokens < world.max_batch_tokens:
-        if engine.prefilling == NONE and (has_evicted or not _admit(world, engine, jobs, now_s)):
+        if engine.prefilling == NONE and (has_evicted or not _admit(fleet, slot, now_s)):
             break
         chunk = min(engine.to_prefill, world.max_batch_tokens - tokens)
         tokens += chunk
@@ -126,20 +141,20 @@ def _free_kv_tokens(world: Record, engine: Record) -> int:
 
 
 @inlined
-def _is_abandoned(job: Record, now_s: float) -> bool:
-    is_abandoned: bool = job.generated == 0 and now_s - job.arrived_s >= CLIENT_PATIENCE_S
+def _is_abandoned(world: Record, job: Record, now_s: float) -> bool:
+    is_abandoned: bool = job.generated == 0 and now_s - job.arrived_s >= world.patience_s
     return is_abandoned
 
 
 @inlined
 def _drop_abandoned(world: Record, engine: Record, jobs: Records, now_s: float) -> None:
-    if engine.prefilling != NONE and _is_abandoned(jobs[engine.prefilling], now_s):
+    if engine.prefilling != NONE and _is_abandoned(world, jobs[engine.prefilling], now_s):
         _evict_newest(engine, jobs)
     # Evicted jobs that have had a token come first; behind them the oldest give up first.
     previous, index = NONE, engine.waiting
     while index != NONE and jobs[index].generated > 0:
         previous, index = index, jobs[index].next
-    while index != NONE and _is_abandoned(jobs[index], now_s):
+    while index != NONE and _is_abandoned(world, jobs[index], now_s):
         following = jobs[index].next
         if previous == NONE:
             engine.waiting = following
@@ -148,15 +163,15 @@ def _drop_abandoned(world: Record, engine: Record, jobs: Records, now_s: float) 
         if following == NONE:
             engine.waiting_tail = previous
         _release(world, engine, jobs, index)
-        world.missed += 1
         index = following
 
 
 @inlined
-def _admit(world: Record, engine: Record, jobs: Records, now_s: float) -> bool:
+def _admit(fleet: Engines, slot: int, now_s: float) -> bool:
+    world, engine = fleet.worlds[0], fleet.engines[slot]
     if engine.waiting == NONE or engine.running >= world.max_sequences:
         return False
-    job = jobs[engine.waiting]
+    job = fleet.jobs[engine.waiting]
     context_tokens = job.prompt_tokens + job.generated
     if context_tokens >= _free_kv_tokens(world, engine):
         return False
@@ -164,6 +179,13 @@ def _admit(world: Record, engine: Record, jobs: Records, now_s: float) -> bool:
         job.scheduled_s = now_s
     engine.prefilling, engine.waiting = engine.waiting, job.next
     engine.to_prefill = context_tokens
+    if job.blocks:
+        matched = prefixes.match(fleet.caches, slot, job)
+        hit_tokens = _cached_tokens(matched, world.block_tokens, job.prompt_tokens)
+        prefixes.add(fleet.caches, slot, job, world.kv_tokens // world.block_tokens)
+        engine.to_prefill -= hit_tokens
+        if not job.admission:
+            job.cached_tokens = hit_tokens
     engine.kv_used_tokens += context_tokens
     engine.running += 1
     engine.admissions += 1
@@ -232,7 +254,7 @@ def _end_step(world: Record, engine: Record, counters: Floats, jobs: Records) ->
         if jobs[index].last_step == engine.steps:
             jobs[index].generated = jobs[index].output_tokens
             _stop_decoding(engine, jobs, previous, index)
-            _finish(world, engine, counters, jobs[index])
+            _finish(engine, counters, jobs[index])
             _release(world, engine, jobs, index)
         else:
             previous = index
@@ -245,6 +267,7 @@ def _start_decoding(engine: Record, counters: Floats, jobs: Records, index: int)
     if job.generated == 0:
         job.first_token_s = engine.step_ends_s
         counters[readings.PROMPT_TOKENS] += job.prompt_tokens
+        counters[readings.CACHED_TOKENS] += job.cached_tokens
         observe(counters, readings.TTFT, job.first_token_s - job.arrived_s)
     else:
         counters[readings.DECODE_GAPS] += 1
@@ -260,17 +283,12 @@ def _start_decoding(engine: Record, counters: Floats, jobs: Records, index: int)
 
 
 @inlined
-def _finish(world: Record, engine: Record, counters: Floats, job: Record) -> None:
+def _finish(engine: Record, counters: Floats, job: Record) -> None:
     engine.running -= 1
     engine.kv_used_tokens -= job.prompt_tokens + job.output_tokens
-    ttft_s, latency_s = job.first_token_s - job.arrived_s, engine.step_ends_s - job.arrived_s
+    job.ended_s = engine.step_ends_s
+    ttft_s, latency_s = job.first_token_s - job.arrived_s, job.ended_s - job.arrived_s
     tpot_s = _time_per_output_token_s(ttft_s, latency_s, job.output_tokens)
-    limits_s = (min(world.ttft_s, CLIENT_PATIENCE_S), world.tpot_s, world.latency_s)
-    if _is_met(ttft_s, tpot_s, latency_s, limits_s):
-        world.met += 1
-        world.scored_met += job.is_scored
-    else:
-        world.missed += 1
     counters[readings.FINISHED] += 1
     counters[readings.QUEUE_WAITS] += 1
     counters[readings.QUEUE_S] += job.scheduled_s - job.arrived_s

@@ -23,7 +23,7 @@ def best_fixed_fleet(
     while not attains(enough):
         if enough == pool.max_replicas:
             return enough, outcomes[enough]
-        too_few, enough = enough, min(2 * enough, pool.max_replicas)
+        too_few, enough = enough, min(max(2 * enough, 1), pool.max_replicas)
     while enough - too_few > 1:
         middle = (too_few + enough) // 2
         too_few, enough = (too_few, middle) if attains(middle) else (middle, enough)

@@ -7,38 +7,47 @@ from dataclasses import asdict, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from warmfleet.core.buckets import LENGTH_EDGES
 from warmfleet.core.pool import Pool
 from warmfleet.core.profile import Profile
-from warmfleet.core.readings import OUTPUT_LENGTHS, PROMPT_LENGTHS, Floats, Readings
+from warmfleet.core.readings import Floats, Readings
 from warmfleet.core.replicas import Replica, ReplicaState, plan_resize
-from warmfleet.core.samples import GatewaySample, Histogram
-from warmfleet.replay import counters, engines
-from warmfleet.replay.records import ENGINE, JOB, NONE, WORLD
-from warmfleet.traffic.trace import NO_REQUESTS, Requests
+from warmfleet.replay import balancer, counters
+from warmfleet.replay.engines import Arrivals, Engines
+from warmfleet.replay.prefixes import Caches
+from warmfleet.replay.records import ENGINE, JOB, NONE, WORLD, records
+from warmfleet.replay.scores import SCORE, Score
+from warmfleet.traffic.trace import DETAILS, NO_REQUESTS, Prefixes, Requests
 
-_NO_LENGTHS = Histogram(LENGTH_EDGES, (0.0,) * len(LENGTH_EDGES), 0.0, 0.0)
+_NO_DETAILS = np.zeros(0, DETAILS)
 
 
 class ModelledFleet:
     """Times count from the trace's start. A replica's engine lives in a slot that is reused."""
 
-    def __init__(self, pool: Pool, profile: Profile, ready: int) -> None:
+    def __init__(
+        self, pool: Pool, profile: Profile, ready: int, prefixes: Prefixes | None = None
+    ) -> None:
         self._pool = pool
         self._kv_tokens = profile.kv_tokens
-        self._world = np.zeros(1, WORLD)
-        for name, value in (asdict(profile) | asdict(pool.objective)).items():
-            if name in (WORLD.names or ()):
-                self._world[name] = value
-        self._world["free_job"] = NONE
-        self._jobs = np.zeros(0, JOB)
+        self._world = records(WORLD, [asdict(profile) | asdict(pool.objective)])
+        self._world["patience_s"] = balancer.CLIENT_PATIENCE_S
+        self._world["block_tokens"] = prefixes.block_tokens if prefixes else 0
+        self._world["free_job"] = self._world["ended"] = NONE
         # Draining replicas are resumed before any is started, so the bound holds for all together.
         self._engines = np.zeros(pool.max_replicas, ENGINE)
         for name in ("waiting", "prefilling", "prefilled", "wheel"):
             self._engines[name] = NONE
         self._engines["step_ends_s"] = math.inf
         self._in_flight = self._engines["in_flight"]
-        self._counters = np.zeros((pool.max_replicas, counters.LAYOUT.width))
+        self._fleet = Engines(
+            worlds=self._world,
+            engines=self._engines,
+            counters=np.zeros((pool.max_replicas, counters.LAYOUT.width)),
+            caches=Caches.of(prefixes, profile.kv_tokens),
+            slots=np.zeros(0, np.int64),
+            jobs=np.zeros(0, JOB),
+            scores=np.zeros(1, SCORE),
+        )
         self._scratch = np.zeros(pool.max_replicas, np.int64)
 
         self._replicas: dict[str, Replica] = {}
@@ -51,9 +60,8 @@ class ModelledFleet:
         self._index()
 
     @property
-    def score(self) -> tuple[int, int]:
-        """The scored requests so far, and how many of them have met the objective."""
-        return int(self._world["scored"][0]), int(self._world["scored_met"][0])
+    def score(self) -> Score:
+        return Score.of(self._fleet.scores)
 
     @property
     def too_long(self) -> int:
@@ -94,7 +102,7 @@ class ModelledFleet:
     def finish(self) -> None:
         """Let every request in flight end, without moving the clock that bills."""
         now_s = self.now_s
-        self._run(NO_REQUESTS, np.zeros(0, bool), sys.float_info.max)
+        self.serve(NO_REQUESTS, np.zeros(0, bool), sys.float_info.max)
         self.now_s = now_s
 
     def replica_hours(self, from_s: float) -> float:
@@ -104,49 +112,38 @@ class ModelledFleet:
         return float(np.diff(inside_s).sum()) / 3600
 
     def readings(self) -> Readings:
-        return Readings(self._live_ids, self._scrape(self._live_slots), counters.LAYOUT)
-
-    def gateway_sample(self) -> GatewaySample:
-        # A slot's counters outlive its replicas, so their sum is all that was ever served.
-        slots = np.arange(min(self._ordered, len(self._engines)))
-        served = self._scrape(slots).sum(axis=0).tolist()
-        offered, met, missed = self._world[["offered", "met", "missed"]].item()
-        histogram = counters.LAYOUT.histogram
-        return GatewaySample(
-            at_s=self.now_s,
-            offered=offered,
-            met=met,
-            missed=missed,
-            invalid=self.too_long,
-            prompt_lengths=histogram(served, PROMPT_LENGTHS) or _NO_LENGTHS,
-            output_lengths=histogram(served, OUTPUT_LENGTHS) or _NO_LENGTHS,
-        )
+        return Readings(self._live_ids, self._scrape(self._fleet.slots), counters.LAYOUT)
 
     def _scrape(self, slots: NDArray[np.int64]) -> Floats:
         rows = np.empty((len(slots), counters.LAYOUT.width))
-        counters.scrape(self._engines, self._counters, slots, self._kv_tokens, self.now_s, rows)
+        counted = self._fleet.counters
+        counters.scrape(self._engines, counted, slots, self._kv_tokens, self.now_s, rows)
         return rows
 
     def _run(self, requests: Requests, is_scored: NDArray[np.bool_], until_s: float) -> None:
-        state = (self._world, self._engines, self._counters, self._jobs)
-        slots = (self._ready_slots, self._live_slots, self._scratch)
-        lengths = (requests.prompt_tokens, requests.output_tokens)
-        engines.serve(*state, *slots, requests.time_s, *lengths, is_scored, until_s)
+        lengths = requests.prompt_tokens, requests.output_tokens
+        details = _NO_DETAILS if requests.details is None else requests.details
+        self._play(Arrivals(requests.time_s, *lengths, details, is_scored), until_s)
         self.now_s = until_s
 
+    def _play(self, arrivals: Arrivals, until_s: float) -> None:
+        balancer.serve(self._fleet, self.ready, self._scratch, arrivals, until_s)
+
     def _reserve_jobs(self, arriving: int) -> None:
-        needed, had = int(self._in_flight.sum()) + arriving, len(self._jobs)
+        needed, had = int(self._in_flight.sum()) + arriving, len(self._fleet.jobs)
         if needed > had:
-            self._jobs = np.concatenate([self._jobs, np.zeros(2 * needed - had, JOB)])
-            self._jobs["next"][had:] = np.arange(had + 1, len(self._jobs) + 1)
-            self._jobs["next"][-1] = self._world["free_job"][0]
+            jobs = np.concatenate([self._fleet.jobs, np.zeros(2 * needed - had, JOB)])
+            jobs["next"][had:] = np.arange(had + 1, len(jobs) + 1)
+            jobs["next"][-1] = self._world["free_job"][0]
             self._world["free_job"] = had
+            self._fleet = self._fleet._replace(jobs=jobs)
 
     def _order(self, state: ReplicaState) -> None:
         self._ordered += 1
         name = str(self._ordered)
         taken = set(self._slots.values())
         self._slots[name] = next(slot for slot in range(len(self._engines)) if slot not in taken)
+        self._fleet = self._fleet._replace(caches=self._fleet.caches.emptied(self._slots[name]))
         self._replicas[name] = Replica(name, state, ordered_at_s=self.now_s)
 
     def _change(self, name: str, state: ReplicaState, start_s: float | None = None) -> None:
@@ -173,7 +170,7 @@ class ModelledFleet:
         self.replicas = tuple(self._replicas.values())
         self.ready, self.starting, self.draining = len(ready), len(starting), len(draining)
         self._live_ids = tuple(replica.id for replica in ready + draining)
-        self._live_slots = np.array([self._slots[name] for name in self._live_ids], np.int64)
-        self._ready_slots = self._live_slots[: len(ready)]
+        slots = np.array([self._slots[name] for name in self._live_ids], np.int64)
+        self._fleet = self._fleet._replace(slots=slots)
         orders_s = [replica.ordered_at_s for replica in starting]
         self._next_ready_s = min(orders_s, default=math.inf) + self._pool.start_s

@@ -1,9 +1,12 @@
 """The flat records that the compiled model works on."""
 
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
+
+from warmfleet.core.profile import Profile
 
 Records = NDArray[Any]
 Record = Any  # one element of `Records`; compiled code reads its fields as attributes
@@ -12,16 +15,30 @@ NONE = -1  # the end of a list of jobs
 WHEEL_STEPS = 256
 
 
-def _record(floats: str, integers: str, *others: tuple[str, str, int]) -> np.dtype[Any]:
-    fields: list[Any] = [(name, "f8") for name in floats.split()]
+_KINDS = {float: "f8", int: "i8", bool: "?"}
+
+
+def record_of(
+    model: type = object, *, floats: str = "", integers: str = "", arrays: Iterable[Any] = ()
+) -> np.dtype[Any]:
+    """The numeric fields of a class, so that the same source reads either, and some more."""
+    hints = get_type_hints(model)
+    fields: list[Any] = [(name, _KINDS[kind]) for name, kind in hints.items() if kind in _KINDS]
+    fields += [(name, "f8") for name in floats.split()]
     fields += [(name, "i8") for name in integers.split()]
-    return np.dtype([*fields, *others], align=True)
+    return np.dtype([*fields, *arrays], align=True)
+
+
+def records(kind: np.dtype[Any], rows: Iterable[Mapping[str, Any]]) -> Records:
+    """A field that a row does not name is zero."""
+    return np.array([tuple(row.get(name, 0) for name in kind.names or ()) for row in rows], kind)
 
 
 # One request in flight. `next` links it into whichever list it is on.
-JOB = _record(
-    "arrived_s scheduled_s first_token_s evicted_s",
-    "prompt_tokens output_tokens generated last_step admission is_scored next",
+JOB = record_of(
+    floats="arrived_s scheduled_s first_token_s evicted_s ended_s",
+    integers="prompt_tokens output_tokens generated last_step admission is_scored next"
+    " sender first_block blocks copy cached_tokens",
 )
 
 # One replica's scheduler. A job is on one of its lists:
@@ -30,16 +47,17 @@ JOB = _record(
 #   prefilled   jobs whose prompt ends in this step
 #   wheel       decoding jobs, filed under their last step modulo the wheel's size, so that a step
 #               costs the same however many requests it carries
-ENGINE = _record(
-    "step_ends_s step_s idle_since_s",
-    "steps in_flight running decoding context_tokens kv_used_tokens admissions"
+ENGINE = record_of(
+    floats="step_ends_s step_s idle_since_s",
+    integers="steps in_flight running decoding context_tokens kv_used_tokens admissions"
     " waiting waiting_tail prefilling to_prefill prefilled",
-    ("wheel", "i4", WHEEL_STEPS),
+    arrays=[("wheel", "i4", WHEEL_STEPS)],
 )
 
-# What all replicas share: the profile, the objective, the free jobs and the score.
-WORLD = _record(
-    "base_s per_prompt_token_s per_sequence_s per_context_token_s ttft_s tpot_s latency_s",
-    "max_sequences max_batch_tokens kv_tokens"
-    " free_job offered met missed too_long scored scored_met",
+# What all replicas share: the profile, the objective, and the lists of jobs that are free and of
+# those that have left an engine but are not yet scored.
+WORLD = record_of(
+    Profile,
+    floats="ttft_s tpot_s latency_s patience_s",
+    integers="block_tokens free_job ended offered too_long",
 )

@@ -6,16 +6,18 @@ from typing import Any, TextIO
 from warmfleet.core.explain import explain, explain_alert
 from warmfleet.core.wording import as_sentence, duration
 from warmfleet.replay.run import Outcome, Setup
+from warmfleet.replay.scores import Score
+from warmfleet.replay.senders import assumptions
 from warmfleet.traffic.trace import Trace
 
 
 def summary(trace: Trace, setup: Setup, outcome: Outcome) -> dict[str, Any]:
-    pool = setup.pool
+    pool, score, fixed = setup.pool, outcome.score, setup.fixed_replicas
     sizes = [sum(counts) for at_s, *counts in outcome.timeline if at_s + pool.tick_s > setup.skip_s]
     price = pool.cost_per_hour
     return {
         "model": pool.model,
-        "policy": f"fixed:{setup.fixed_replicas}" if setup.fixed_replicas else "warmfleet",
+        "policy": "warmfleet" if fixed is None else f"fixed:{fixed}",
         "requests": outcome.requests,
         "attainment": outcome.attainment,
         "objective": pool.objective.attainment,
@@ -24,6 +26,11 @@ def summary(trace: Trace, setup: Setup, outcome: Outcome) -> dict[str, Any]:
         "cost": None if price is None else price * outcome.replica_hours,
         "fewest_replicas": min(sizes),
         "most_replicas": max(sizes),
+        "mean_ttft_s": score.ttft_s / score.answered if score.answered else None,
+        "cache_hit_rate": (
+            score.cached_tokens / score.prompt_tokens if trace.prefixes and score.answered else None
+        ),
+        **(_gateway_summary(outcome) if setup.gateway else {}),
         "notes": _notes(trace, setup, outcome),
     }
 
@@ -42,9 +49,42 @@ def write_decisions(outcome: Outcome, file: TextIO) -> None:
     )
 
 
+def _gateway_summary(outcome: Outcome) -> dict[str, Any]:
+    result: dict[str, Any] = _turned_away(outcome.score)
+    for name, scores in (("classes", outcome.classes), ("tenants", outcome.tenants)):
+        if len(scores) > 1:
+            result[name] = {
+                each: {"requests": score.requests, "attainment": score.attainment}
+                | _turned_away(score)
+                for each, score in scores.items()
+            }
+    return result
+
+
+def _turned_away(score: Score) -> dict[str, float]:
+    names = "shed", "degraded", "overflowed", "limited", "overflow_cost"
+    return {name: getattr(score, name) for name in names}
+
+
+def _gateway_notes(trace: Trace, setup: Setup, outcome: Outcome) -> list[str]:
+    notes = assumptions(trace.senders, setup.policy)
+    for name, each in setup.policy.classes.items():
+        smaller = each.smaller_models.get(setup.pool.model)
+        if smaller and name in outcome.classes and outcome.classes[name].degraded:
+            notes.append(
+                f"The class {name} degrades to {smaller}, which is not simulated: it is taken to "
+                "have room, and its cost is left out."
+            )
+    return notes
+
+
 def _notes(trace: Trace, setup: Setup, outcome: Outcome) -> list[str]:
     notes = list(trace.notes)
-    if setup.pool.schedules and trace.origin_unix_s is None and not setup.fixed_replicas:
+    if setup.gateway:
+        notes += _gateway_notes(trace, setup, outcome)
+    elif len(trace.senders) > 1:
+        notes.append("Tenants and priorities count only with --gateway.")
+    if setup.pool.schedules and trace.origin_unix_s is None and setup.fixed_replicas is None:
         notes.append("The trace has no dates, so the schedules were left out.")
     if not outcome.requests:
         notes.append("No request was scored.")

@@ -11,10 +11,13 @@ from warmfleet.core.autoscaler import Autoscaler
 from warmfleet.core.capacity import Capacity
 from warmfleet.core.decision import Alert, Decision, Snapshot
 from warmfleet.core.lengths import Mix, lengths_of
+from warmfleet.core.policy import Policy
 from warmfleet.core.pool import Pool
 from warmfleet.core.profile import Profile
 from warmfleet.errors import InputError
 from warmfleet.replay.fleet import ModelledFleet
+from warmfleet.replay.gateway_fleet import GatewayFleet
+from warmfleet.replay.scores import Score
 from warmfleet.traffic.trace import NO_REQUESTS, Requests, Trace
 
 MOST_TICKS = 5_000_000
@@ -29,7 +32,8 @@ class Setup:
     profile: Profile  # of the modelled engines
     skip_s: float = 0.0
     learn: bool = False  # the autoscaler is not shown the profile
-    gateway: bool = False  # it is shown a gateway's exact counts
+    gateway: bool = False  # requests pass through one, whose counts the autoscaler sees
+    policy: Policy = field(default_factory=Policy)  # of the gateway
     fixed_replicas: int | None = None  # instead of the autoscaler
 
 
@@ -37,8 +41,9 @@ class Setup:
 class Outcome:
     """The scored part of a replay. The timeline and the changes cover all of it."""
 
-    requests: int = 0
-    met: int = 0
+    score: Score = field(default_factory=Score)
+    classes: dict[str, Score] = field(default_factory=dict)  # behind a gateway, as are tenants
+    tenants: dict[str, Score] = field(default_factory=dict)
     too_long: int = 0
     replica_hours: float = 0.0
     hours: float = 0.0
@@ -48,8 +53,12 @@ class Outcome:
     alerts: dict[Alert, Decision] = field(default_factory=dict)  # the neediest to raise each
 
     @property
+    def requests(self) -> int:
+        return self.score.requests
+
+    @property
     def attainment(self) -> float:
-        return self.met / self.requests if self.requests else 1.0
+        return self.score.attainment
 
 
 def replay(
@@ -57,32 +66,29 @@ def replay(
 ) -> Outcome:
     pool = setup.pool
     _check(trace, setup)
-    fleet = ModelledFleet(pool, setup.profile, setup.fixed_replicas or _first_count(trace, setup))
-    autoscaler = None
-    if setup.fixed_replicas is None:
-        schedules = () if trace.origin_unix_s is None else pool.schedules
-        prior = None if setup.learn else setup.profile
-        autoscaler = Autoscaler(replace(pool, profile=prior, schedules=schedules))
+    fleet = _new_fleet(trace, setup)
+    gateway = fleet if isinstance(fleet, GatewayFleet) else None
+    schedules = () if trace.origin_unix_s is None else pool.schedules
+    prior = None if setup.learn else setup.profile
+    autoscaler = Autoscaler(replace(pool, profile=prior, schedules=schedules))
+    is_scaled = setup.fixed_replicas is None
 
     outcome = Outcome(hours=(trace.duration_s - setup.skip_s) / 3600)
     gap_edges_s = np.ravel(trace.gaps_s)
     readings, desired = fleet.readings(), fleet.ready
     for requests, until_s in _ticks(trace, pool.tick_s):
-        if autoscaler:
-            gateway = fleet.gateway_sample() if setup.gateway else None
+        if is_scaled or gateway:  # a fixed fleet is watched all the same, for the allowance
+            counts = gateway.gateway_sample() if gateway else None
             epoch_s = trace.origin_unix_s or 0.0
-            snapshot = Snapshot(fleet.now_s, fleet.replicas, readings, gateway, epoch_s=epoch_s)
+            snapshot = Snapshot(fleet.now_s, fleet.replicas, readings, counts, epoch_s=epoch_s)
             readings = fleet.readings()  # seen a tick late, as through Prometheus
             decision = autoscaler.decide(snapshot)
-            if decision.desired != desired:
-                outcome.changes.append(decision)
-            if fleet.now_s >= setup.skip_s:
-                for alert in decision.alerts:
-                    outcome.alert_ticks[alert] += 1
-                    worst = outcome.alerts.get(alert, decision)
-                    outcome.alerts[alert] = max(worst, decision, key=lambda each: each.wanted)
-            desired = decision.desired
+        if is_scaled:
+            is_change, desired = decision.desired != desired, decision.desired
+            _record(outcome, decision, is_change=is_change, is_scored=fleet.now_s >= setup.skip_s)
             fleet.resize(desired)
+        if gateway:
+            gateway.allow(autoscaler.estimator.allowance())
         outcome.timeline.append((fleet.now_s, fleet.ready, fleet.starting, fleet.draining))
         is_scored = requests.time_s >= setup.skip_s
         if trace.gaps_s:
@@ -91,14 +97,37 @@ def replay(
         if len(outcome.timeline) % 128 == 0:
             on_progress(until_s / trace.duration_s)
     fleet.finish()
-    outcome.requests, outcome.met = fleet.score
+    outcome.score = fleet.score
+    if gateway:
+        outcome.classes, outcome.tenants = gateway.class_scores(), gateway.tenant_scores()
     outcome.too_long = fleet.too_long
     outcome.replica_hours = fleet.replica_hours(setup.skip_s)
     on_progress(1.0)
     return outcome
 
 
+def _new_fleet(trace: Trace, setup: Setup) -> ModelledFleet:
+    ready = _first_count(trace, setup) if setup.fixed_replicas is None else setup.fixed_replicas
+    if setup.gateway:
+        return GatewayFleet(setup.pool, setup.profile, ready, trace, setup.policy)
+    return ModelledFleet(setup.pool, setup.profile, ready, trace.prefixes)
+
+
+def _record(outcome: Outcome, decision: Decision, *, is_change: bool, is_scored: bool) -> None:
+    if is_change:
+        outcome.changes.append(decision)
+    for alert in decision.alerts if is_scored else ():
+        outcome.alert_ticks[alert] += 1
+        worst = outcome.alerts.get(alert, decision)
+        outcome.alerts[alert] = max(worst, decision, key=lambda each: each.wanted)
+
+
 def _check(trace: Trace, setup: Setup) -> None:
+    if setup.pool.min_replicas == 0 and setup.fixed_replicas is None and not setup.gateway:
+        raise InputError(
+            f"models.{setup.pool.model}.replicas.min is 0, and only a gateway sees a request for "
+            "a model with no replica. Pass --gateway, or use min: 1."
+        )
     if setup.skip_s > 0 and setup.skip_s >= trace.duration_s:
         raise InputError(
             f"--skip is {setup.skip_s / 3600:.3g} h but the trace lasts only "

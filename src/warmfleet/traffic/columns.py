@@ -15,6 +15,11 @@ class Field(Enum):
     REQUESTS = ("requests",)
     PROMPT = ("prompt_tokens", "input_tokens", "ContextTokens", "input_length")
     OUTPUT = ("output_tokens", "completion_tokens", "GeneratedTokens", "output_length")
+    TENANT = ("tenant",)
+    PRIORITY = ("priority",)
+    BLOCKS = ("hash_ids",)
+    MODEL = ("model",)
+    OUTCOME = ("outcome",)
 
     def __str__(self) -> str:
         return str(self.value[0])

@@ -10,13 +10,14 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 import duckdb
 
@@ -48,6 +49,13 @@ class _Copy:
     original: Path
     path: Path
     db: duckdb.DuckDBPyConnection
+    parts: list[tuple[int, str]] = field(default_factory=list)  # lines above, and a folder's file
+
+    def place(self, line: int) -> str:
+        if not self.parts:
+            return f"line {line}"
+        above, name = self.parts[bisect_left(self.parts, line, key=lambda part: part[0]) - 1]
+        return f"{name}, line {line - above}"
 
     def read(self, function: str, options: str = "") -> duckdb.DuckDBPyRelation:
         return self.db.sql(f"FROM {function}({_literal(glob.escape(str(self.path)))}{options})")
@@ -146,7 +154,7 @@ class JsonLines:
         if not whole.all():
             line, text = self._line(int(whole.argmin()))
             raise InputError(
-                f"{copy.original}, line {line}: {quoted(text)} is not a whole JSON object. "
+                f"{copy.original}, {copy.place(line)}: {quoted(text)} is not a whole JSON object. "
                 "Write one object a line, and complete or remove a line that was cut short."
             )
         keys = self._rows.project("unnest(json_keys(json))").distinct().fetchall()
@@ -157,7 +165,7 @@ class JsonLines:
         return self._rows.project(f"json_extract_string(json, {_literal(pointer)}) AS cell")
 
     def place(self, row: int) -> str:
-        return f"line {self._line(row)[0]}"
+        return self._copy.place(self._line(row)[0])
 
     def _line(self, row: int) -> tuple[int, str]:
         lines = enumerate(self._copy.lines(), 1)
@@ -182,14 +190,15 @@ class Parquet:
 
 @contextmanager
 def open_source(path: Path) -> Iterator[Source]:
-    """The file at `path`, in the format that its content shows."""
+    """The file at `path`, in the format that its content shows, or a folder of JSON Lines."""
     try:
         with TemporaryDirectory(prefix="warmfleet-") as scratch, _connect(scratch) as db:
             copy = _Copy(path, Path(scratch, "table"), db)
-            yield _unpack(copy)(copy)
+            yield (_join if path.is_dir() else _unpack)(copy)(copy)
     except OSError as error:
         raise InputError(
-            f"{path}: cannot read it: {error.strerror or error}. Check the path and the file."
+            f"{error.filename or path}: cannot read it: {error.strerror or error}. "
+            "Check the path and the file."
         ) from error
     except (EOFError, zlib.error) as error:
         raise InputError(
@@ -208,6 +217,15 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:60] + "...")
 
 
+def listed(texts: Sequence[str], most: int = 12) -> str:
+    return ", ".join(map(quoted, texts[:most])) + (", ..." if texts[most:] else "")
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Those that make up a log."""
+    return sorted(path for path in folder.iterdir() if path.name.endswith((".jsonl", ".jsonl.gz")))
+
+
 def _connect(scratch: str) -> duckdb.DuckDBPyConnection:
     db = duckdb.connect(
         config={"autoinstall_known_extensions": False, "autoload_known_extensions": False}
@@ -223,36 +241,66 @@ def _connect(scratch: str) -> duckdb.DuckDBPyConnection:
 def _unpack(copy: _Copy) -> type[Csv | JsonLines | Parquet]:
     """Write the scratch copy, line for line, and say what reads it."""
     path = copy.original
-    with path.open("rb") as file, copy.path.open("wb") as out:
-        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    with _unzipped(path) as stream, copy.path.open("wb") as out:
         if stream.peek(4).startswith(b"PAR1"):
             while block := stream.read(MAX_LINE_BYTES):
                 out.write(block)
                 _check_size(path, size=out.tell())
             return Parquet
-
-        text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
-        opening, lines = "", 0
-        while chunk := text.read(2**20):
-            if not opening and "\0" in chunk[:16]:
-                raise InputError(
-                    f"{path}: it is not UTF-8 text. Save it as UTF-8 CSV, JSON Lines or Parquet."
-                )
-            rest = text.readline(MAX_LINE_BYTES)
-            if len(rest) == MAX_LINE_BYTES:
-                line = lines + chunk.count("\n") + 1
-                raise InputError(
-                    f"{path}, line {line}: it is longer than the limit of "
-                    f"{MAX_LINE_BYTES // 2**20} MiB. Write one row a line, without prompt text."
-                )
-            chunk = _EMPTY_ROW.sub("\n", "\n" + (chunk + rest).removesuffix("\n") + "\n")[1:]
-            opening = opening or chunk.lstrip()[:100]
-            lines += chunk.count("\n")
-            out.write(chunk.encode())
-            _check_size(path, rows=lines - 1, size=out.tell())
+        opening, _ = _copy_text(path, stream, out)
     if not opening:
         raise InputError(f"{path}: the file is empty. Export it again.")
     return JsonLines if _JSON_OPENING.match(opening) else Csv
+
+
+def _join(copy: _Copy) -> type[JsonLines]:
+    """Write a folder's files to the scratch copy, one after another."""
+    above, has_rows = 0, False
+    with copy.path.open("wb") as out:
+        for path in files_in(copy.original):
+            with _unzipped(path) as stream:
+                opening, lines = _copy_text(path, stream, out)
+            copy.parts.append((above, path.name))
+            above, has_rows = above + lines, has_rows or bool(opening)
+            _check_size(copy.original, rows=above)
+    if not has_rows:
+        raise InputError(
+            f"{copy.original}: this folder has no .jsonl file with a request in it. Name a file, "
+            "or the folder of gateway.request_log."
+        )
+    return JsonLines
+
+
+@contextmanager
+def _unzipped(path: Path) -> Iterator[gzip.GzipFile | io.BufferedReader]:
+    with path.open("rb") as file:
+        yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+
+
+def _copy_text(
+    path: Path, stream: gzip.GzipFile | io.BufferedReader, out: BinaryIO
+) -> tuple[str, int]:
+    """Returns how the text opens, and the number of its lines."""
+    text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
+    opening, lines = "", 0
+    while chunk := text.read(2**20):
+        if not opening and "\0" in chunk[:16]:
+            raise InputError(
+                f"{path}: it is not UTF-8 text. Save it as UTF-8 CSV, JSON Lines or Parquet."
+            )
+        rest = text.readline(MAX_LINE_BYTES)
+        if len(rest) == MAX_LINE_BYTES:
+            line = lines + chunk.count("\n") + 1
+            raise InputError(
+                f"{path}, line {line}: it is longer than the limit of "
+                f"{MAX_LINE_BYTES // 2**20} MiB. Write one row a line, without prompt text."
+            )
+        chunk = _EMPTY_ROW.sub("\n", "\n" + (chunk + rest).removesuffix("\n") + "\n")[1:]
+        opening = opening or chunk.lstrip()[:100]
+        lines += chunk.count("\n")
+        out.write(chunk.encode())
+        _check_size(path, rows=lines - 1, size=out.tell())
+    return opening, lines
 
 
 def _check_size(path: Path, rows: int = 0, size: int = 0) -> None:

@@ -5,6 +5,7 @@ from warmfleet.errors import InputError
 MAX_FILE_BYTES = 16 * 2**30  # after unpacking
 MAX_LINE_BYTES = 8 * 2**20
 MAX_ROWS = 50_000_000
+MAX_BLOCKS = 200_000_000  # in all of a log's hash_ids
 MAX_INTERVALS = 10_000_000
 MAX_DAYS = 400
 MAX_TOKENS = 10_000_000  # in one prompt or one answer

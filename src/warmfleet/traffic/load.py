@@ -7,6 +7,7 @@ from warmfleet.traffic.columns import Field
 from warmfleet.traffic.demand import read_demand
 from warmfleet.traffic.limits import MAX_RATE_SCALE
 from warmfleet.traffic.log import Lengths, read_lengths, read_log
+from warmfleet.traffic.rows import Model, select_rows
 from warmfleet.traffic.table import open_table
 from warmfleet.traffic.times import PER_SECOND, TimeUnit
 from warmfleet.traffic.trace import Trace
@@ -15,6 +16,7 @@ from warmfleet.traffic.trace import Trace
 def load_trace(
     path: Path,
     *,
+    model: Model | None = None,
     lengths: Path | None = None,
     rate_scale: float = 1.0,
     seed: int = 0,
@@ -24,6 +26,7 @@ def load_trace(
 
     A file with a `requests` column is a demand series, which draws on the request log `lengths`.
     `time_unit` is that of a numeric time column, where its name and size do not tell.
+    Of a log that covers several models, only the rows of `model` are read.
     """
     if not 0 < rate_scale <= MAX_RATE_SCALE:
         raise InputError(
@@ -36,14 +39,14 @@ def load_trace(
 
     with open_table(path) as table:
         if Field.REQUESTS in table:
-            drawn_from = _load_lengths(lengths, table.notes) if lengths else None
+            drawn_from = _load_lengths(lengths, model, table.notes) if lengths else None
             return read_demand(table, drawn_from, time_unit, rate_scale, seed)
         if lengths:
             table.note("a request log has its own lengths, so --lengths is not used")
-        return read_log(table, time_unit, rate_scale, seed)
+        return read_log(table, model, time_unit, rate_scale, seed)
 
 
-def _load_lengths(path: Path, notes: list[str]) -> Lengths:
+def _load_lengths(path: Path, model: Model | None, notes: list[str]) -> Lengths:
     with open_table(path) as table:
         if Field.REQUESTS in table:
             raise InputError(
@@ -51,6 +54,7 @@ def _load_lengths(path: Path, notes: list[str]) -> Lengths:
                 "Give --lengths a request log, with one row a request."
             )
         table.require(Field.PROMPT, Field.OUTPUT)
+        select_rows(table, model)
         lengths = read_lengths(table)
         notes.extend(table.notes)
         return lengths

@@ -1,7 +1,9 @@
 """Request logs: one row a request, replayed as it is, thinned or multiplied."""
 
+import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,9 +12,19 @@ from numpy.typing import NDArray
 from warmfleet.errors import InputError
 from warmfleet.traffic.columns import MISSPELT, Field, key
 from warmfleet.traffic.limits import MAX_RATE, MAX_TOKENS, check_requests
+from warmfleet.traffic.prefixes import chained, infer_block_tokens
+from warmfleet.traffic.rows import Model, select_rows
 from warmfleet.traffic.table import Table
 from warmfleet.traffic.times import TimeUnit, read_times
-from warmfleet.traffic.trace import BATCH_REQUESTS, Requests, Trace
+from warmfleet.traffic.trace import (
+    BATCH_REQUESTS,
+    DETAILS,
+    NO_REQUESTS,
+    Prefixes,
+    Requests,
+    Sender,
+    Trace,
+)
 
 # Copies come after their original, never before, so that the future does not leak into the past.
 _COPIES_WITHIN_S = 10.0
@@ -21,12 +33,15 @@ _OWN_ZERO_WITHIN_S = 86_400.0
 Lengths = tuple[NDArray[np.int32], NDArray[np.int32]]  # prompts and their outputs
 
 
-def read_log(table: Table, time_unit: TimeUnit | None, rate_scale: float, seed: int) -> Trace:
+def read_log(
+    table: Table, model: Model | None, time_unit: TimeUnit | None, rate_scale: float, seed: int
+) -> Trace:
     table.require(Field.TIME)
     if Field.PROMPT not in table and Field.OUTPUT not in table:
         meant_as_log = Field.PROMPT.lookalike(table.names) or Field.OUTPUT.lookalike(table.names)
         table.refuse_missing(Field.PROMPT if meant_as_log else Field.REQUESTS)
     table.require(Field.PROMPT, Field.OUTPUT)
+    select_rows(table, model)
     times = read_times(table, time_unit)
     order = np.argsort(times.since_first_s, kind="stable")
     time_s = times.since_first_s[order]
@@ -38,6 +53,13 @@ def read_log(table: Table, time_unit: TimeUnit | None, rate_scale: float, seed: 
             table.note(f"time counts from the first request, at {times.first_s:,.0f} s")
     prompt_tokens, output_tokens = read_lengths(table)
     log = Requests(time_s, prompt_tokens[order], output_tokens[order])
+    senders: tuple[Sender, ...] = (Sender(),)
+    prefixes = None
+    if any(field in table for field in (Field.TENANT, Field.PRIORITY, Field.BLOCKS)):
+        details = np.zeros(len(log), DETAILS)
+        senders = _read_senders(table, details)
+        prefixes = _read_prefixes(table, details, prompt_tokens, rate_scale)
+        log = replace(log, details=details[order])
 
     check_requests(table.path, len(log) * rate_scale)
     duration_s = max(float(time_s[-1]), 1.0)
@@ -52,6 +74,8 @@ def read_log(table: Table, time_unit: TimeUnit | None, rate_scale: float, seed: 
         gaps_s=(),
         notes=tuple(table.notes),
         batches=partial(_batches, log, rate_scale, seed),
+        senders=senders,
+        prefixes=prefixes,
     )
 
 
@@ -80,6 +104,34 @@ def _tokens(table: Table, field: Field) -> NDArray[np.int32]:
     return np.maximum(tokens, 1).astype(np.int32)
 
 
+def _read_senders(table: Table, details: NDArray[np.void]) -> tuple[Sender, ...]:
+    (tenants, tenant_codes), (priorities, priority_codes) = (
+        table.labels(field) if field in table else ([""], np.zeros(len(details), np.int64))
+        for field in (Field.TENANT, Field.PRIORITY)
+    )
+    count = len(priorities)
+    pairs, details["sender"] = np.unique(tenant_codes * count + priority_codes, return_inverse=True)
+    return tuple(Sender(tenants[pair // count], priorities[pair % count]) for pair in pairs)
+
+
+def _read_prefixes(
+    table: Table, details: NDArray[np.void], prompt_tokens: NDArray[np.int32], rate_scale: float
+) -> Prefixes | None:
+    if Field.BLOCKS not in table:
+        return None
+    counts, hashes = table.lists(Field.BLOCKS)
+    if not counts.any():
+        return None
+    details["first_block"], details["blocks"] = np.cumsum(counts) - counts, counts
+    block_tokens, wording = infer_block_tokens(prompt_tokens, counts)
+    table.note(f"going by the prompts' lengths, {Field.BLOCKS} are blocks of {wording}")
+    if rate_scale > 1:
+        table.note("the copies of a request share no prefix with it, or with each other")
+    if rate_scale % 1:
+        table.note("a fraction in --rate-scale drops turns of conversations, and so cache hits")
+    return Prefixes(chained(hashes, counts), block_tokens, math.ceil(rate_scale))
+
+
 def _refuse_demand_series(table: Table, time_s: NDArray[np.float64]) -> None:
     """A series whose `requests` is misspelt would pass for a log of a few huge requests."""
     counts_requests = any(re.search(r"requests|requestcount|^count$", key(n)) for n in table.names)
@@ -101,22 +153,20 @@ def _check_peak(table: Table, time_s: NDArray[np.float64], rate_scale: float) ->
 def _batches(log: Requests, rate_scale: float, seed: int) -> Iterator[Requests]:
     copying, delaying = np.random.default_rng(seed).spawn(2)
     rows_a_turn = int(BATCH_REQUESTS / max(rate_scale, 1))
-    rows, time_s = np.empty(0, np.int64), np.empty(0)  # made, but not yet handed out
+    made = NO_REQUESTS  # but not yet handed out
     for first in range(0, len(log), rows_a_turn):
         end = min(first + rows_a_turn, len(log))
         copies = scale_counts(np.ones(end - first, np.int64), rate_scale, copying)
-        new_rows = np.repeat(np.arange(first, end), copies)
-        is_copy = np.diff(new_rows, prepend=-1) == 0
-        delay_s = is_copy * delaying.uniform(0, _COPIES_WITHIN_S, len(new_rows))
+        new = log[np.repeat(np.arange(first, end), copies)]
+        copy = np.arange(len(new)) - np.repeat(np.cumsum(copies) - copies, copies)
+        new.time_s[:] += (copy > 0) * delaying.uniform(0, _COPIES_WITHIN_S, len(new))
+        if new.details is not None:
+            new.details["copy"] = copy
 
-        rows = np.concatenate([rows, new_rows])
-        time_s = np.concatenate([time_s, log.time_s[new_rows] + delay_s])
-        order = np.argsort(time_s, kind="stable")
+        made = made.followed_by(new)
+        order = np.argsort(made.time_s, kind="stable")
         next_s = log.time_s[end] if end < len(log) else np.inf
-        due, later = np.split(order, [np.count_nonzero(time_s <= next_s)])
+        due, later = np.split(order, [np.count_nonzero(made.time_s <= next_s)])
         for at in range(0, len(due), BATCH_REQUESTS):
-            batch = due[at : at + BATCH_REQUESTS]
-            yield Requests(
-                time_s[batch], log.prompt_tokens[rows[batch]], log.output_tokens[rows[batch]]
-            )
-        rows, time_s = rows[later], time_s[later]
+            yield made[due[at : at + BATCH_REQUESTS]]
+        made = made[later]

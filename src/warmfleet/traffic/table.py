@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from duckdb import DuckDBPyRelation
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from warmfleet.errors import InputError
 from warmfleet.traffic.columns import Field, key
-from warmfleet.traffic.formats import Csv, Source, open_source, quoted
+from warmfleet.traffic.formats import Csv, Source, listed, open_source, quoted
+from warmfleet.traffic.limits import MAX_BLOCKS
 
 # 1.000 is a thousand to some and one to others.
 GROUPED_DIGITS = r"[1-9]\d{0,2}[.,]\d{3}"
@@ -27,6 +28,7 @@ class Table:
         self.notes: list[str] = []
         self._source = source
         self._columns: dict[Field, int] = {}
+        self._kept: NDArray[np.int64] | None = None  # rows of the source; None is all of them
         for note in source.notes:
             self.note(note)
         for field in Field:
@@ -43,6 +45,10 @@ class Table:
     def note(self, assumption: str) -> None:
         self.notes.append(f"{self.path.name}: {assumption}.")
 
+    def keep(self, is_kept: NDArray[np.bool_]) -> None:
+        """Leave the other rows out from now on. Errors still name the file's own lines."""
+        self._kept = np.flatnonzero(is_kept) if self._kept is None else self._kept[is_kept]
+
     def require(self, *fields: Field) -> None:
         """Check that the columns are there, with rows under them."""
         for field in fields:
@@ -52,7 +58,7 @@ class Table:
             raise InputError(f"{self.path}: there are column names but no rows. Export it again.")
 
     def refuse_missing(self, field: Field) -> NoReturn:
-        found = ", ".join(map(quoted, self.names[:12])) + (", ..." if self.names[12:] else "")
+        found = listed(self.names)
         lookalike = field.lookalike(self.names)
         fix = (
             f"Did you mean {quoted(lookalike)}? Rename it to {field}."
@@ -63,7 +69,7 @@ class Table:
         raise InputError(f"{self.path}: there is no {field} column among {found}. {fix}")
 
     def text(self, field: Field, row: int) -> str:
-        [(cell,)] = self._cells(field).limit(1, row).fetchall()
+        [(cell,)] = self._cells(field).limit(1, self._source_row(row)).fetchall()
         return str(cell)
 
     def holds(self, field: Field, aggregate: str) -> bool:
@@ -73,8 +79,39 @@ class Table:
 
     def values(self, field: Field, expression: str) -> NDArray[np.float64]:
         """The expression for each row, with NaN for NULL."""
-        values = self._cells(field).project(f"coalesce(({expression})::DOUBLE, 'NaN') AS value")
-        return np.asarray(values.fetchnumpy()["value"], dtype=np.float64)
+        numbers = f"coalesce(({expression})::DOUBLE, 'NaN')"
+        return self._only_kept(_fetch(self._cells(field), numbers))
+
+    def labels(self, field: Field) -> tuple[list[str], NDArray[np.int64]]:
+        """The column's different texts, in order, and each row's index among them."""
+        cells = self._cells(field)
+        texts = dict(cells.distinct().project("hash(cell), cell").fetchall())
+        hashes, codes = np.unique(self._only_kept(_fetch(cells, "hash(cell)")), return_inverse=True)
+        found = np.array([texts[each] for each in hashes.tolist()], object)
+        names, ranks = np.unique(found, return_inverse=True)
+        return names.tolist(), ranks[codes]
+
+    def lists(self, field: Field) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
+        """The length of each row's list, and end to end a hash of each item with its position."""
+        # The second case is how numpy prints an array, which would pass for one long item.
+        lists = self._cells(field).project(
+            r"""CASE WHEN cell = '' THEN [] WHEN regexp_matches(cell, '^\[\s*\d+\s+\d') THEN NULL
+                ELSE try_cast(cell AS VARCHAR[]) END AS items"""
+        )
+        counts = _fetch(lists, "coalesce(len(items), -1)")
+        is_bad = self._only_kept(counts) < 0
+        self.refuse(field, is_bad, "is not a list. Write it as [1, 2, 3], or leave the cell blank")
+        counts = np.maximum(counts, 0)
+        if counts.sum() > MAX_BLOCKS:
+            raise InputError(
+                f"{self.path}: {field} holds {counts.sum():,} ids, and the limit is "
+                f"{MAX_BLOCKS:,}. Take a shorter stretch, or remove the column."
+            )
+        items = lists.project("unnest(items) AS item, unnest(range(len(items))) AS position")
+        hashes = _fetch(items, "hash(hash(item, position))")
+        if self._kept is not None:
+            hashes = hashes[np.repeat(np.isin(np.arange(len(counts)), self._kept), counts)]
+        return self._only_kept(counts), hashes
 
     def counts(self, field: Field, *, may_be_blank: bool = False) -> NDArray[np.float64]:
         """Whole numbers from zero up, with NaN for a blank cell."""
@@ -113,7 +150,13 @@ class Table:
         )
 
     def place(self, row: int) -> str:
-        return self._source.place(row)
+        return self._source.place(self._source_row(row))
+
+    def _source_row(self, row: int) -> int:
+        return row if self._kept is None else int(self._kept[row])
+
+    def _only_kept(self, column: NDArray[Any]) -> NDArray[Any]:
+        return column if self._kept is None else column[self._kept]
 
     def _cells(self, field: Field) -> DuckDBPyRelation:
         cells = self._source.cells(self._columns[field])
@@ -129,6 +172,10 @@ class Table:
                 )
             self.note(f"the column {quoted(chosen)} is read, not {quoted(other)}")
         self._columns[field] = positions[0]
+
+
+def _fetch(rows: DuckDBPyRelation, expression: str) -> NDArray[Any]:
+    return np.asarray(rows.project(f"{expression} AS value").fetchnumpy()["value"])
 
 
 @contextmanager

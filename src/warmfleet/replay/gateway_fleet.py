@@ -1,0 +1,178 @@
+"""A modelled fleet behind a gateway: the compiled gateway's state, and what a tick tells it."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import asdict
+from typing import TypeVar
+
+import numpy as np
+
+from warmfleet.core.allowance import Allowance
+from warmfleet.core.buckets import LENGTH_EDGES
+from warmfleet.core.lanes import Lane
+from warmfleet.core.policy import Policy, RequestClass, Tenant
+from warmfleet.core.pool import Pool
+from warmfleet.core.profile import Profile
+from warmfleet.core.rates import TokenBucket
+from warmfleet.core.readings import OUTPUT_LENGTHS, PROMPT_LENGTHS
+from warmfleet.core.replicas import ready_in_s
+from warmfleet.core.routing import Load
+from warmfleet.core.samples import GatewaySample, Histogram
+from warmfleet.replay import counters, gateway
+from warmfleet.replay.dispatcher import ALLOWANCE, LANE, LOAD, QUEUE, TICKET, Dispatcher
+from warmfleet.replay.engines import Arrivals
+from warmfleet.replay.fleet import ModelledFleet
+from warmfleet.replay.gateway import BUCKET, ENDPOINT, LEDGER, SENDER, Gateway
+from warmfleet.replay.prefixes import Caches
+from warmfleet.replay.records import NONE, records
+from warmfleet.replay.scores import SCORE, Score
+from warmfleet.replay.senders import identify
+from warmfleet.traffic.trace import Trace
+
+_NO_LENGTHS = Histogram(LENGTH_EDGES, (0.0,) * len(LENGTH_EDGES), 0.0, 0.0)
+_COUNTS = [name for name in LEDGER.names or () if name in GatewaySample.__annotations__]
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class GatewayFleet(ModelledFleet):
+    """Call `allow` before the first `serve`, and again after each tick's `resize`."""
+
+    def __init__(
+        self, pool: Pool, profile: Profile, ready: int, trace: Trace, policy: Policy
+    ) -> None:
+        self._senders = [identify(sender, policy) for sender in trace.senders]
+        self._gateway, lanes = _tables(self._senders, policy, pool.model)
+        self._gateway.ledgers["epoch_s"] = trace.origin_unix_s or 0.0
+        prefixes = trace.prefixes if pool.prefix_affinity else None
+        queue = {
+            "wake_s": math.inf,
+            "first_decided": NONE,
+            "most_waiting": policy.most_waiting,
+            "most_waiting_bytes": policy.most_waiting_bytes,
+            "block_tokens": prefixes.block_tokens if prefixes else 0,
+        }
+        clocks = _numbered(lane.priority for lane in lanes)
+        self._dispatcher = Dispatcher(
+            queues=records(QUEUE, [queue]),
+            allowances=np.zeros(1, ALLOWANCE),
+            tickets=np.zeros(0, TICKET),
+            lanes=records(
+                LANE, [asdict(each) | {"clock": clocks[each.priority]} for each in lanes]
+            ),
+            busy=np.zeros(len(lanes), np.int64),
+            clocks_s=np.zeros(len(clocks)),
+            loads=np.zeros(0, LOAD),
+            slots=np.zeros(0, np.int64),
+            cached_tokens=np.zeros(pool.max_replicas, np.int64),
+            penalties_s=np.zeros(pool.max_replicas),
+            guesses=Caches.of(prefixes, profile.kv_tokens),
+        )
+        self._allowance: Allowance | None = None
+        self._loaded_ids: tuple[str, ...] = ()
+        super().__init__(pool, profile, ready, trace.prefixes)
+        self._dispatcher.loads["ready_s"] = -math.inf  # those that were running before are warm
+        # The gateway drops what would miss its deadline, so no client has to give up.
+        self._world["patience_s"] = math.inf
+        self._fleet = self._fleet._replace(scores=np.zeros(len(self._senders), SCORE))
+
+    def allow(self, allowance: Allowance) -> None:
+        if allowance is not self._allowance:
+            self._allowance = allowance
+            self._dispatcher.allowances[:] = records(ALLOWANCE, [asdict(allowance)])
+        if not self.ready:
+            wait_s = ready_in_s(self.replicas, self._pool.start_s, self._pool.tick_s, self.now_s)
+            self._gateway.ledgers["ready_in_s"] = wait_s
+
+    def gateway_sample(self) -> GatewaySample:
+        # A slot's counters outlive its replicas, so their sum is all that was ever served.
+        slots = np.arange(min(self._ordered, self._pool.max_replicas))
+        served = self._scrape(slots).sum(axis=0).tolist()
+        ledger = dict(zip(LEDGER.names or (), self._gateway.ledgers.item(), strict=True))
+        histogram = counters.LAYOUT.histogram
+        return GatewaySample(
+            at_s=self.now_s,
+            prompt_lengths=histogram(served, PROMPT_LENGTHS) or _NO_LENGTHS,
+            output_lengths=histogram(served, OUTPUT_LENGTHS) or _NO_LENGTHS,
+            **{name: ledger[name] for name in _COUNTS},
+        )
+
+    def class_scores(self) -> dict[str, Score]:
+        return self._scores_by([request_class.name for _, request_class in self._senders])
+
+    def tenant_scores(self) -> dict[str, Score]:
+        return self._scores_by([tenant.name for tenant, _ in self._senders])
+
+    def _scores_by(self, names: list[str]) -> dict[str, Score]:
+        rows: dict[str, list[int]] = {name: [] for name in sorted(names)}
+        for row, name in enumerate(names):
+            rows[name].append(row)
+        scores = {name: Score.of(self._fleet.scores[rows[name]]) for name in rows}
+        return {name: score for name, score in scores.items() if any(score)}
+
+    def _play(self, arrivals: Arrivals, until_s: float) -> None:
+        state = self._fleet, self._dispatcher, self._gateway
+        gateway.serve(*state, self.ready, arrivals, self.now_s, until_s)
+
+    def _reserve_jobs(self, arriving: int) -> None:
+        super()._reserve_jobs(arriving + int(self._dispatcher.queues["waiting"][0]))
+        if more := len(self._fleet.jobs) - len(self._dispatcher.tickets):
+            tickets = np.concatenate([self._dispatcher.tickets, np.zeros(more, TICKET)])
+            self._dispatcher = self._dispatcher._replace(tickets=tickets)
+
+    def _index(self) -> None:
+        """Move each replica's load to its new position. A new one begins its ramp."""
+        super()._index()
+        known = dict(zip(self._loaded_ids, self._dispatcher.loads, strict=True))
+        loads = records(LOAD, [asdict(Load(ready_s=self.now_s))]).repeat(len(self._live_ids))
+        guesses = self._dispatcher.guesses
+        for position, name in enumerate(self._live_ids):
+            if name in known:
+                loads[position] = known[name]
+            else:
+                guesses = guesses.emptied(self._slots[name])
+        self._loaded_ids = self._live_ids
+        self._dispatcher = self._dispatcher._replace(
+            loads=loads, slots=self._fleet.slots, guesses=guesses
+        )
+
+
+def _tables(
+    senders: Sequence[tuple[Tenant, RequestClass]], policy: Policy, model: str
+) -> tuple[Gateway, list[Lane]]:
+    """The policy as flat records that refer to each other by index, and the lanes they name."""
+    tenants = _numbered(tenant for tenant, _ in senders)
+    lanes = _numbered((tenant, each.priority) for tenant, each in senders)
+    orders = _numbered(each.overflow for _, each in senders)
+    serving = {name: each for name, each in policy.overflow.items() if model in each.models}
+    endpoints = _numbered(serving)
+
+    overflows = np.full((len(orders), max(map(len, orders)) + 1), NONE)
+    for order, row in orders.items():
+        usable = [endpoints[name] for name in order if name in serving]
+        overflows[row, : len(usable)] = usable
+    rows = [
+        {
+            "deadline_s": request_class.deadline_s or 0.0,
+            "lane": lanes[tenant, request_class.priority],
+            "bucket": tenants[tenant],
+            "degraded_max_tokens": request_class.degraded_max_tokens or 0,
+            "has_smaller_model": model in request_class.smaller_models,
+            "overflow": orders[request_class.overflow],
+        }
+        for tenant, request_class in senders
+    ]
+    buckets = [asdict(TokenBucket(tokens_per_s=tenant.tokens_per_s)) for tenant in tenants]
+    prices = [asdict(each) | asdict(each.models[model]) for each in serving.values()]
+    tables = Gateway(
+        ledgers=np.zeros(1, LEDGER),
+        senders=records(SENDER, rows),
+        buckets=records(BUCKET, buckets),
+        endpoints=records(ENDPOINT, prices),
+        overflows=overflows,
+    )
+    return tables, [Lane(priority=priority, weight=tenant.weight) for tenant, priority in lanes]
+
+
+def _numbered(keys: Iterable[_Key]) -> dict[_Key, int]:
+    return {key: number for number, key in enumerate(dict.fromkeys(keys))}

@@ -1,0 +1,56 @@
+"""Which rows of a request log are replayed."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from warmfleet.errors import InputError
+from warmfleet.traffic.columns import Field
+from warmfleet.traffic.formats import listed, quoted
+from warmfleet.traffic.table import Table
+
+
+@dataclass(frozen=True)
+class Model:
+    """The model that is replayed, among the names that a log's `model` column may hold."""
+
+    name: str
+    adapters: Collection[str] = ()
+    others: Collection[str] = ()  # of the fleet's other models, and their adapters
+
+
+def select_rows(table: Table, model: Model | None) -> None:
+    if model and Field.MODEL in table:
+        _keep_model(table, model)
+    if Field.OUTCOME in table:
+        _drop_invalid(table)
+
+
+def _keep_model(table: Table, model: Model) -> None:
+    names, codes = table.labels(Field.MODEL)
+    is_ours = np.array([name == model.name or name in model.adapters for name in names])[codes]
+    if is_ours.all() or names == [""]:
+        return
+    if is_ours.any():
+        table.note(f"{np.count_nonzero(~is_ours):,} rows of other models are left out")
+        table.keep(is_ours)
+    elif any(name in model.others for name in names):
+        raise InputError(
+            f"{table.path}: no row is for the model {quoted(model.name)}, only for "
+            f"{listed(names)}. Pass another --model, or another log."
+        )
+    else:  # it comes from some other fleet, whose names mean nothing here
+        table.note(f"no row names {quoted(model.name)}, so those of {listed(names)} are replayed")
+
+
+def _drop_invalid(table: Table) -> None:
+    is_invalid = table.values(Field.OUTCOME, "lower(cell) = 'invalid'") == 1
+    if is_invalid.all():
+        raise InputError(
+            f"{table.path}: every request's outcome is invalid, so there is nothing to replay. "
+            "Take a longer stretch."
+        )
+    if is_invalid.any():
+        table.note(f"{np.count_nonzero(is_invalid):,} rows whose outcome is invalid are left out")
+        table.keep(~is_invalid)
