@@ -43,7 +43,7 @@ class Controller:
         return [model for model, loops in models if not all(loop.is_healthy for loop in loops)]
 
     async def pin(self, model: str, replicas: int, for_s: float) -> Pin:
-        [loop] = self._loops(model)
+        loop, *_versions = self._loops(model)
         fewest, most = loop.pool.min_replicas, loop.pool.max_replicas
         if not fewest <= replicas <= most:
             raise InputError(

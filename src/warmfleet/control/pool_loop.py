@@ -16,11 +16,14 @@ from warmfleet.control.store import LoggedDecision, Store
 from warmfleet.core.autoscaler import Autoscaler
 from warmfleet.core.decision import Decision, Snapshot
 from warmfleet.core.explain import explain, explain_alert
+from warmfleet.core.policy import DEFAULT
 from warmfleet.core.pool import Pool
 from warmfleet.core.readings import Readings
-from warmfleet.core.replicas import ReplicaState
+from warmfleet.core.replicas import ReplicaState, ready_in_s
+from warmfleet.core.samples import EngineSample
 from warmfleet.core.wording import as_sentence
 from warmfleet.fleets.base import Fleet, FleetView
+from warmfleet.gateway.link import Assignment, ReadyReplica
 from warmfleet.gateway.server import Gateway
 
 _TEND_S = 1.0
@@ -42,7 +45,9 @@ class PoolLoop:
         gateway: Gateway | None,
     ) -> None:
         self.pool, self.fleet = pool, fleet
-        self._store, self._gateway, self._session = store, gateway, session
+        self._store, self._session = store, session
+        self._gateway = gateway.pools[pool.model, pool.name] if gateway else None
+        self._samples: dict[str, EngineSample] = {}  # of this tick
         self._scraper = Scraper(session, pool.tick_s)
         self.is_stopping = False
         self.autoscaler = Autoscaler(pool, store.memories.get((pool.model, pool.name)))
@@ -89,13 +94,28 @@ class PoolLoop:
 
     def in_flight(self) -> dict[str, float]:
         """Requests by replica, where that is known. Clients may go round the gateway."""
-        relayed = self._gateway.in_flight(self.pool.model) if self._gateway else {}
+        relayed = self._gateway.report(time.time()).in_flight if self._gateway else {}
         counts = {}
         for replica in self.view.replicas:
             held = self._scraper.held_by(replica)
             if held is not None or (self._gateway and self._scraper.is_mute(replica)):
                 counts[replica.id] = max(held or 0, relayed.get(replica.id, 0))
         return counts
+
+    def assignment(self) -> Assignment:
+        pool, replicas, ready = self.pool, self.view.replicas, []
+        for replica in replicas:
+            if replica.state is ReplicaState.READY:
+                sample = self._samples.get(replica.id)
+                adapters = (sample.adapters, sample.max_adapters) if sample else ((), None)
+                ready.append(ReadyReplica(replica.id, replica.url, *adapters))
+        start_s = self.decision.start_s if self.decision else pool.start_s
+        return Assignment(
+            replicas=tuple(ready),
+            allowance=self.autoscaler.estimator.allowance(),
+            weight=pool.weight,
+            ready_in_s=ready_in_s(replicas, start_s, pool.tick_s, time.time()),
+        )
 
     async def wait_until_idle(self) -> None:
         """Until no engine that can tell has a request."""
@@ -133,17 +153,16 @@ class PoolLoop:
     async def _tend(self) -> None:
         self.view = await self.fleet.observe(time.time())
         if self._gateway:
-            ready = (each for each in self.view.replicas if each.state is ReplicaState.READY)
-            self._gateway.set_replicas(self.pool.model, {each.id: each.url for each in ready})
+            self._gateway.assign(self.assignment())
         if self.decision and not self.is_stopping:
             await self.fleet.resize(self.decision.desired, self.in_flight(), time.time())
 
     async def _tick(self) -> None:
         replicas, model = self.view.replicas, self.pool.model
-        samples = await self._scraper.scrape(replicas)
+        self._samples = samples = await self._scraper.scrape(replicas)
         now_s = time.time()
-        gateway = self._gateway.sample(model, now_s) if self._gateway else None
-        pin = self._store.pins.get(model)
+        gateway = self._gateway.report(now_s).sample if self._gateway else None
+        pin = self._store.pins.get(model) if self.pool.name == DEFAULT else None
         snapshot = Snapshot(now_s, replicas, Readings.of(samples), gateway, pin)
         previous, self.decision = self.decision, self.autoscaler.decide(snapshot)
         self._decided_at_s = time.monotonic()

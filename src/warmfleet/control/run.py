@@ -10,6 +10,7 @@ import aiohttp
 from aiohttp import web
 
 from warmfleet.config.admin_token import issue_admin_token
+from warmfleet.config.secret import Secret
 from warmfleet.config.settings import Settings
 from warmfleet.config.units import Address
 from warmfleet.control.api import make_app
@@ -35,12 +36,11 @@ async def running(
     async with AsyncExitStack() as stack:
         store = Store(settings.state_dir)  # first: its lock makes this the only writer
         stack.callback(store.close)
-        # Without keep-alive: an idle connection holds one of llama.cpp's few HTTP threads.
-        connector = aiohttp.TCPConnector(force_close=True, limit=0)
-        session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
-        objectives = {name: model.slo.objective() for name, model in settings.models.items()}
-        gateway = Gateway(objectives) if settings.gateway else None
-        models = {name: _loops(settings, name, store, session, gateway) for name in settings.models}
+        gateway = Gateway(settings) if settings.gateway else None
+        models = {}
+        for name, model in settings.models.items():
+            session = await stack.enter_async_context(_engine_session(model.api_key))
+            models[name] = _loops(settings, name, store, session, gateway)
         loops = [loop for pools in models.values() for loop in pools]
         store.forget_all_but({(loop.pool.model, loop.pool.name) for loop in loops}, time.time())
 
@@ -74,11 +74,18 @@ async def running(
         has_started = True
         local = [loop.pool for loop in loops if loop.fleet.can_resize]
         if strays := await stop_strays(settings.state_dir, local):
-            _log.info("Stopped replicas of models that are gone: %s", ", ".join(strays))
+            _log.info("Stopped replicas of models or versions that are gone: %s", ", ".join(strays))
         tasks = [asyncio.create_task(loop.run()) for loop in loops]
         stack.push_async_callback(_stop_loops, tasks, loops)
         stack.push_async_callback(_drain, loops, gateway, keep_replicas, hurry or asyncio.Event())
         yield controller
+
+
+def _engine_session(key: Secret | None) -> aiohttp.ClientSession:
+    headers = {"Authorization": f"Bearer {key.reveal()}"} if key else {}
+    # Without keep-alive: an idle connection holds one of llama.cpp's few HTTP threads.
+    connector = aiohttp.TCPConnector(force_close=True, limit=0)
+    return aiohttp.ClientSession(connector=connector, headers=headers)
 
 
 def _loops(
