@@ -72,6 +72,8 @@ async def test_s19_counts_return_to_zero_however_requests_end(rig, monkeypatch):
 
     def script(request):
         fields = json.loads(request.body)
+        if "id" not in fields:  # a probe
+            return [whole({}), HANG_UP]
         reached[fields["id"]].set()
         return scripts[fields["way"]]
 
@@ -98,7 +100,7 @@ async def test_s19_counts_return_to_zero_however_requests_end(rig, monkeypatch):
     await until(lambda: not a.connections and not b.connections, 1)
     assert set(rig.in_flight.values()) == {0}
     assert sum(rig.outcomes.values()) == rig.sample.offered >= 875
-    assert (rig.outcomes["met"], rig.outcomes["refused"]) == (125, 125)
+    assert (rig.outcomes["met"], rig.outcomes["failed"]) == (125, 500)
 
 
 @pytest.mark.parametrize("stream", [True, False])

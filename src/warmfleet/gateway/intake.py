@@ -107,16 +107,15 @@ class Uploads:
         self._free_bytes -= len(body)
         try:
             async with asyncio.timeout(UPLOAD_TIMEOUT_S):
-                async for piece in request.content.iter_any():
+                while self._free_bytes >= 0:
+                    if not (piece := await request.content.readany()):
+                        return bytes(body)
                     body += piece
                     self._free_bytes -= len(piece)
                     self._check_size(len(body))
-                    if self._free_bytes < 0:
-                        message = "Too many large requests are arriving at once."
-                        raise retry_later(503, "too_many_uploads", message, 1)
         finally:
             self._free_bytes += len(body)
-        return bytes(body)
+        raise retry_later(503, "too_many_uploads", "Too many large requests are arriving.", 1)
 
     def _check_size(self, size_bytes: int) -> None:
         if size_bytes > self._body_bytes:

@@ -19,7 +19,7 @@ from warmfleet.gateway.probe import answers
 from warmfleet.gateway.upstream import Endpoint
 
 FIRST_REST_S = 1.0
-LONGEST_REST_S = 16.0
+_MOST_DOUBLINGS = 4
 ERRORS_BEFORE_EJECTION = 3  # one may be the request's fault: llama.cpp answers bad input with 500
 
 _log = logging.getLogger(__name__)
@@ -32,11 +32,11 @@ class Replica(Target):
     heard_s: float = -math.inf  # its last sign of life
     is_ejected: bool = False
     errors_in_a_row: int = 0
-    rest_s: float = FIRST_REST_S  # before its next probe
+    rests: int = 0  # since its last success; each is twice as long
     probing: asyncio.Task[None] | None = None
 
     def note_success(self, now_s: float) -> None:
-        self.heard_s, self.errors_in_a_row, self.rest_s = now_s, 0, FIRST_REST_S
+        self.heard_s, self.errors_in_a_row, self.rests = now_s, 0, 0
 
 
 class ReplicaSet:
@@ -130,8 +130,8 @@ class ReplicaSet:
     async def _bring_back(self, replica: Replica, route: str) -> None:
         failures = 0
         while True:
-            await asyncio.sleep(replica.rest_s)
-            replica.rest_s = min(2 * replica.rest_s, LONGEST_REST_S)
+            await asyncio.sleep(FIRST_REST_S * 2 ** min(replica.rests, _MOST_DOUBLINGS))
+            replica.rests += 1
             if await answers(replica.endpoint, route, self._model):
                 break
             failures += 1

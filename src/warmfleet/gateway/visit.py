@@ -5,10 +5,11 @@ from time import monotonic
 
 from aiohttp import web
 
+from warmfleet.config.secret import KEY_STATUSES
 from warmfleet.core import lanes
 from warmfleet.core.tickets import price
 from warmfleet.gateway import headers
-from warmfleet.gateway.api import EMBEDDINGS, blames_upstream
+from warmfleet.gateway.api import EMBEDDINGS, ApiError, blames_upstream
 from warmfleet.gateway.call import Call
 from warmfleet.gateway.caller import Caller
 from warmfleet.gateway.exchange import Exchange
@@ -170,6 +171,9 @@ class Visit:
             if exchange.status in _NOT_ACCEPTED and self._may_retry(replica):
                 self.exchange = caller.exchange = None
                 return None
+            if exchange.status in KEY_STATUSES:  # passed on, it would blame the client's key
+                message = "The replica refused the gateway's own key."
+                return ApiError(502, "replica_key_refused", message).as_response()
         return response
 
     def _new_exchange(self) -> Exchange:
