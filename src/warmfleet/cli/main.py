@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from warmfleet.cli import demo, emulate, operate, replay, run
+from warmfleet.cli import demo, emulate, gateway, operate, replay, run
 from warmfleet.errors import WarmfleetError
 
 app = typer.Typer(
@@ -15,7 +15,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo.demo, replay.replay, run.run, operate.status, operate.pin, emulate.emulate):
+for command in (
+    demo.demo,
+    replay.replay,
+    run.run,
+    gateway.gateway,
+    operate.status,
+    operate.pin,
+    operate.resume,
+    emulate.emulate,
+):
     app.command()(command)
 
 

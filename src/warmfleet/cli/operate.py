@@ -3,14 +3,19 @@
 import json
 import textwrap
 import time
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from warmfleet.cli.options import DEFAULT_CONFIG, AsJson, Config, duration_option, print_json
 from warmfleet.config.admin_token import read_admin_token
 from warmfleet.errors import InputError, WarmfleetError
+
+if TYPE_CHECKING:
+    from warmfleet.config.settings import Settings
 
 Url = Annotated[
     str | None, typer.Option(help="The controller, instead of `listen` in the fleet.yaml.")
@@ -26,14 +31,15 @@ def status(config: Config = DEFAULT_CONFIG, url: Url = None, as_json: AsJson = F
     if as_json:
         return print_json(result)
     for name, model in result["models"].items():
-        states = [f"{model[key]} {key}" for key in ("desired", "ready", "starting", "draining")]
-        states += [f"{model['unready']} unready"] if model["unready"] else []
-        print(f"{name}: {', '.join(states)}")
-        _print_item("why", model["reason"])
-        for problem in model["problems"]:
-            _print_item("problem", problem)
-        for pool in model["pools"].values():
+        print(f"{name}: {_counts(model)}")
+        for version, pool in model["pools"].items():
+            if len(model["pools"]) > 1:
+                print(
+                    f" version {version}, {pool['weight'] * 100:.4g}% of traffic: {_counts(pool)}"
+                )
             _print_pool(pool)
+    if "gateways" in result:
+        _print_gateways(result)
     return None
 
 
@@ -62,9 +68,40 @@ def pin(
         print(f"{model} is pinned at {replicas} from the next tick until {until}.")
 
 
+def resume(model: str, version: str, config: Config = DEFAULT_CONFIG, url: Url = None) -> None:
+    """Give a canary that was rolled back its share of the traffic again."""
+    url, state_dir = _locate(config, url)
+    command, token = {"model": model, "version": version}, read_admin_token(state_dir)
+    weight = _call(url, "/resume", expected_key="weight", body=command, token=token)["weight"]
+    print(f"Version {version} gets {weight * 100:.4g}% of {model} again, and is judged afresh.")
+
+
+def _counts(replicas: dict[str, Any]) -> str:
+    states = [f"{replicas[key]} {key}" for key in ("desired", "ready", "starting", "draining")]
+    states += [f"{replicas['unready']} unready"] if replicas["unready"] else []
+    return ", ".join(states)
+
+
+def _print_gateways(status: dict[str, Any]) -> None:
+    states = Counter(gateway["state"] for gateway in status["gateways"])
+    print(f"gateways: {', '.join(f'{n} {state}' for state, n in states.items()) or 'none'}")
+    for problem in status["problems"]:
+        _print_item("problem", problem)
+    for name, money in status["overflow"].items():
+        spent, cap = money["spent_today"], money["spend_per_day"]
+        _print_item("overflow", f"{name}: {spent:,.2f} of {cap:,.2f} spent today (UTC)")
+
+
 def _print_pool(pool: dict[str, Any]) -> None:
     from warmfleet.core.wording import duration, number
 
+    _print_item("why", pool["reason"])
+    for problem in pool["problems"]:
+        _print_item("problem", problem)
+    if requests := pool["requests"]:
+        counts = {"waiting": requests["waiting"], **requests["outcomes"]}
+        if shown := [f"{count:,} {name}" for name, count in counts.items() if count]:
+            _print_item("requests", ", ".join(shown))
     learned, observed = pool["learned"], pool["observed"]
     if bounds := observed["attainment_range"]:
         shares = " to ".join(dict.fromkeys(f"{bound:.2%}" for bound in bounds))
@@ -84,19 +121,25 @@ def _print_item(label: str, text: str) -> None:
     print(textwrap.fill(text, 100, initial_indent=f"  {label:10}", subsequent_indent=" " * 12))
 
 
+def controller_url(settings: "Settings") -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.listen.host, settings.listen.host)
+    return f"http://{replace(settings.listen, host=host)}"
+
+
+def checked_url(option: str, url: str) -> str:
+    if not url.startswith(("http://", "https://")):
+        raise InputError(f"{option} {url}: give the scheme too, as in http://127.0.0.1:9090.")
+    return url.rstrip("/")
+
+
 def _locate(config: Path, url: str | None) -> tuple[str, Path | None]:
     """The controller's URL and, if it is on this machine, its state directory."""
     if url:
-        if not url.startswith(("http://", "https://")):
-            raise InputError(f"--url {url}: give the scheme too, as in http://127.0.0.1:9090.")
-        return url.rstrip("/"), None
-    from dataclasses import replace
-
+        return checked_url("--url", url), None
     from warmfleet.config.load import load_settings
 
     settings = load_settings(config)
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.listen.host, settings.listen.host)
-    return f"http://{replace(settings.listen, host=host)}", settings.state_dir
+    return controller_url(settings), settings.state_dir
 
 
 def _call(url: str, route: str, *, expected_key: str, body: object = None, token: str = "") -> Any:

@@ -1,10 +1,14 @@
 import signal
-from collections.abc import Callable
-from typing import Annotated
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from warmfleet.cli.options import DEFAULT_CONFIG, Config
+
+if TYPE_CHECKING:
+    from asyncio import Event
 
 
 def run(
@@ -17,26 +21,45 @@ def run(
     ] = False,
 ) -> None:
     """Run the autoscaler, and the gateway if one is configured."""
-    import asyncio
-    import logging
-
-    import uvloop
-
     from warmfleet.config.load import load_settings
 
     settings = load_settings(config)
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
 
     from warmfleet.control.run import running
 
-    async def until_signalled() -> None:
-        stop, hurry = asyncio.Event(), asyncio.Event()
-        on_stop_signals(lambda: hurry.set() if stop.is_set() else stop.set())
+    async def run_until(stop: "Event", hurry: "Event") -> None:
         async with running(settings, keep_replicas=keep_replicas, hurry=hurry):
             await stop.wait()
-            logging.info("Stopping once requests have finished. Signal again to cut them off.")
 
-    uvloop.run(until_signalled())
+    run_until_signalled(run_until)
+
+
+def run_until_signalled(serve: Callable[["Event", "Event"], Awaitable[None]]) -> None:
+    """The first signal sets the first event, to drain, and the next one the second, to cut."""
+    import asyncio
+    import logging
+    import resource
+
+    import uvloop
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    # A stream takes two sockets, and the usual soft limit is 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS refuses its own "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    async def main() -> None:
+        stop, hurry = asyncio.Event(), asyncio.Event()
+
+        def on_signal() -> None:
+            if not stop.is_set():
+                logging.info("Stopping once requests have finished. Signal again to cut them off.")
+            (hurry if stop.is_set() else stop).set()
+
+        on_stop_signals(on_signal)
+        await serve(stop, hurry)
+
+    uvloop.run(main())
 
 
 def on_stop_signals(handle: Callable[[], object]) -> None:

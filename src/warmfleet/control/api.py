@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from warmfleet.control.controller import Controller
 from warmfleet.errors import InputError
+from warmfleet.gateway import link
 from warmfleet.gateway.api import json_response
 from warmfleet.gateway.http_log import BAD_HTTP
 
@@ -24,6 +25,10 @@ class _Unpin(msgspec.Struct, forbid_unknown_fields=True):
 class _Pin(_Unpin):
     replicas: int
     for_s: float
+
+
+class _Resume(_Unpin):
+    version: str
 
 
 _Body = TypeVar("_Body", bound=_Unpin)
@@ -45,10 +50,13 @@ def make_app(controller: Controller, admin_token: str) -> web.Application:
             return json_response({"status": "stalled", "models": stalled}, 503)
         return json_response({"status": "ok"})
 
-    async def read_command(request: web.Request, kind: type[_Body]) -> _Body:
+    def check_token(request: web.Request) -> None:
         offered = request.headers.get("Authorization", "").encode(errors="surrogateescape")
         if not hmac.compare_digest(offered, f"Bearer {admin_token}".encode()):
             raise web.HTTPUnauthorized(reason="The admin token is missing or wrong")
+
+    async def read_command(request: web.Request, kind: type[_Body]) -> _Body:
+        check_token(request)
         return msgspec.json.decode(await request.read(), type=kind)
 
     async def pin(request: web.Request) -> web.Response:
@@ -61,6 +69,17 @@ def make_app(controller: Controller, admin_token: str) -> web.Application:
         await controller.unpin(command.model)
         return json_response({"model": command.model, "pin": None})
 
+    async def resume(request: web.Request) -> web.Response:
+        command = await read_command(request, _Resume)
+        weight = await controller.resume(command.model, command.version)
+        return json_response({"model": command.model, "version": command.version, "weight": weight})
+
+    async def report(request: web.Request) -> web.Response:
+        check_token(request)
+        body = await request.clone(client_max_size=link.MOST_REPORT_BYTES).read()
+        orders = await controller.answer(msgspec.msgpack.decode(body, type=link.Report))
+        return web.Response(body=link.encode(orders), content_type="application/msgpack")
+
     app = web.Application(middlewares=[_errors_as_json], client_max_size=_MOST_BODY_BYTES)
     app.add_routes(
         [
@@ -70,6 +89,8 @@ def make_app(controller: Controller, admin_token: str) -> web.Application:
             web.get("/healthz", health),
             web.post("/pin", pin),
             web.post("/unpin", unpin),
+            web.post("/resume", resume),
+            web.post(link.ROUTE, report),
         ]
     )
     return app
@@ -81,6 +102,8 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return await handler(request)
     except (InputError, msgspec.DecodeError, UnicodeDecodeError) as error:
         return json_response({"error": str(error)}, 400)
+    except RecursionError:
+        return json_response({"error": "The body is nested too deeply."}, 400)
     except (*BAD_HTTP, ConnectionError):
         return json_response({"error": "The body does not match its length or encoding."}, 400)
     except sqlite3.Error as error:

@@ -6,37 +6,51 @@ from collections.abc import Iterator
 
 from prometheus_client import Metric
 
+from warmfleet.control.gateways import Gateways
 from warmfleet.control.metrics import status_metrics
 from warmfleet.control.pool_loop import PoolLoop
 from warmfleet.control.status import Json, model_status
 from warmfleet.control.store import Store
+from warmfleet.control.workers import Workers
 from warmfleet.core.schedule import Pin
 from warmfleet.errors import InputError
-from warmfleet.gateway.server import Gateway
+from warmfleet.gateway.link import Orders, Report
 
 _LONGEST_PIN_DAYS = 30
 
 
 class Controller:
     def __init__(
-        self, models: dict[str, list[PoolLoop]], store: Store, gateway: Gateway | None
+        self,
+        models: dict[str, list[PoolLoop]],
+        store: Store,
+        gateways: Gateways | None,
+        workers: Workers | None,
     ) -> None:
-        self._models, self._store, self._gateway = models, store, gateway
+        self._models, self._store, self._gateways, self._workers = models, store, gateways, workers
 
     def status(self) -> Json:
         now_s = time.time()
-        return {
-            "models": {
-                model: model_status(loops, self._store.pins.get(model), now_s)
-                for model, loops in self._models.items()
-            }
+        models = {
+            model: model_status(loops, self._store.pins.get(model), now_s)
+            for model, loops in self._models.items()
         }
+        if not self._gateways:
+            return {"models": models}
+        of_workers = self._workers.problems.values() if self._workers else ()
+        problems = [*of_workers, *self._gateways.problems()]
+        return {"models": models, **self._gateways.status(), "problems": problems}
 
     def collect(self) -> Iterator[Metric]:
         """Makes this a prometheus_client collector."""
         yield from status_metrics(self.status())
-        if self._gateway:
-            yield from self._gateway.collect()
+        if self._gateways:
+            yield from self._gateways.collect()
+
+    async def answer(self, report: Report) -> Orders:
+        if not self._gateways:
+            raise InputError("Its fleet.yaml has no `gateway`. Add gateway: {workers: 0}.")
+        return await self._gateways.answer(report)
 
     def stalled_models(self) -> list[str]:
         models = self._models.items()
@@ -64,6 +78,12 @@ class Controller:
     async def unpin(self, model: str) -> None:
         self._loops(model)
         await asyncio.to_thread(self._store.set_pin, model, None)
+
+    async def resume(self, model: str, version: str) -> float:
+        """Lift a rollback, and return the version's weight."""
+        versions = self._loops(model)[0].versions
+        await versions.resume(version)
+        return versions.weight(version)
 
     def _loops(self, model: str) -> list[PoolLoop]:
         if model not in self._models:

@@ -48,6 +48,7 @@ _GAUGES: list[tuple[str, str, str, _Values]] = [
         lambda pool: {"": pool["learned"]["requests_per_s"]},
     ),
     ("attainment_ratio", "bound", "Requests inside the objective, over about a day.", _attainment),
+    ("weight_ratio", "", "Its share of the model's traffic.", lambda pool: {"": pool["weight"]}),
     ("start_seconds", "", "From order to ready.", lambda pool: {"": pool["learned"]["start_s"]}),
     (
         "decision_timestamp_seconds", "", "When the last decision was made.",
@@ -66,3 +67,18 @@ def status_metrics(status: Json) -> Iterator[Metric]:
                     if value is not None:
                         family.add_metric([model, pool, key][: len(labels)], value)
         yield family
+    if "gateways" in status:
+        yield from _of_gateways(status)
+
+
+def _of_gateways(status: Json) -> Iterator[Metric]:
+    yield GaugeMetricFamily("warmfleet_gateways", "Reporting now.", len(status["gateways"]))
+    yield GaugeMetricFamily(
+        "warmfleet_gateways_problems", "Listed in /status.", len(status["problems"])
+    )
+    spent = GaugeMetricFamily(
+        "warmfleet_overflow_spent_today", "By all gateways, in the UTC day.", labels=["endpoint"]
+    )
+    for endpoint, money in status["overflow"].items():
+        spent.add_metric([endpoint], money["spent_today"])
+    yield spent

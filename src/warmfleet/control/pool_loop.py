@@ -3,16 +3,19 @@
 import asyncio
 import logging
 import re
+import shlex
 import sqlite3
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 import aiohttp
 
+from warmfleet.control.gateways import Gateways
 from warmfleet.control.memory_format import encode_memory
 from warmfleet.control.scraping import LONGEST_SCRAPE_S, Scraper
 from warmfleet.control.store import LoggedDecision, Store
+from warmfleet.control.versions import Versions
 from warmfleet.core.autoscaler import Autoscaler
 from warmfleet.core.decision import Decision, Snapshot
 from warmfleet.core.explain import explain, explain_alert
@@ -24,7 +27,6 @@ from warmfleet.core.samples import EngineSample
 from warmfleet.core.wording import as_sentence
 from warmfleet.fleets.base import Fleet, FleetView
 from warmfleet.gateway.link import Assignment, ReadyReplica
-from warmfleet.gateway.server import Gateway
 
 _TEND_S = 1.0
 _IDLE_CHECK_S = 0.5
@@ -42,15 +44,18 @@ class PoolLoop:
         fleet: Fleet,
         store: Store,
         session: aiohttp.ClientSession,
-        gateway: Gateway | None,
+        versions: Versions,
+        gateways: Gateways | None,
     ) -> None:
-        self.pool, self.fleet = pool, fleet
-        self._store, self._session = store, session
-        self._gateway = gateway.pools[pool.model, pool.name] if gateway else None
+        self.pool, self.fleet, self.versions = pool, fleet, versions
+        self._store, self._session, self._gateways = store, session, gateways
+        self._key, self._label = (pool.model, pool.name), versions.label(pool.name)
+        self.traffic = gateways.pools[self._key] if gateways else None
         self._samples: dict[str, EngineSample] = {}  # of this tick
         self._scraper = Scraper(session, pool.tick_s)
         self.is_stopping = False
-        self.autoscaler = Autoscaler(pool, store.memories.get((pool.model, pool.name)))
+        self._is_withdrawn = False  # from the gateways, before the replicas stop
+        self.autoscaler = Autoscaler(pool, store.memories.get(self._key))
         self.view = FleetView(())
         self.decision: Decision | None = None
         self.log = deque(
@@ -67,7 +72,8 @@ class PoolLoop:
         alerts = []
         if decision := self.decision:
             alerts = [as_sentence(explain_alert(alert, decision)) for alert in decision.alerts]
-        return [*alerts, *self.view.problems, *self._scraper.problems, *self._faults.values()]
+        found = [*self._routing_problems(), *self.view.problems, *self._scraper.problems]
+        return [*alerts, *found, *self._faults.values()]
 
     @property
     def is_healthy(self) -> bool:
@@ -94,16 +100,37 @@ class PoolLoop:
 
     def in_flight(self) -> dict[str, float]:
         """Requests by replica, where that is known. Clients may go round the gateway."""
-        relayed = self._gateway.report(time.time()).in_flight if self._gateway else {}
+        relayed, is_heard = (
+            self._relayed(),
+            self.traffic and self.traffic.is_heard(time.monotonic()),
+        )
         counts = {}
         for replica in self.view.replicas:
             held = self._scraper.held_by(replica)
-            if held is not None or (self._gateway and self._scraper.is_mute(replica)):
+            if replica.state is ReplicaState.DRAINING and relayed.get(replica.id) == 0:
+                continue  # some gateway has not confirmed that it will send no more
+            if held is not None or (is_heard and self._scraper.is_mute(replica)):
                 counts[replica.id] = max(held or 0, relayed.get(replica.id, 0))
         return counts
 
-    def assignment(self) -> Assignment:
-        pool, replicas, ready = self.pool, self.view.replicas, []
+    async def withdraw(self) -> None:
+        """Take the replicas from the gateways, and wait until none that can tell has a request."""
+        self._is_withdrawn = True
+        while self._relayed():
+            await asyncio.sleep(_IDLE_CHECK_S)
+        scraper = Scraper(self._session, self.pool.tick_s)
+        while True:
+            serving = [each for each in self.view.replicas if each.state in _SERVING]
+            await scraper.scrape(serving)
+            if all(scraper.held_by(each) == 0 or scraper.is_mute(each) for each in serving):
+                return
+            await asyncio.sleep(_IDLE_CHECK_S)
+
+    def _relayed(self) -> dict[str, int]:
+        return self.traffic.in_flight(time.monotonic()) if self.traffic else {}
+
+    def _assignment(self) -> Assignment:
+        pool, replicas, ready = self.pool, () if self._is_withdrawn else self.view.replicas, []
         for replica in replicas:
             if replica.state is ReplicaState.READY:
                 sample = self._samples.get(replica.id)
@@ -113,19 +140,16 @@ class PoolLoop:
         return Assignment(
             replicas=tuple(ready),
             allowance=self.autoscaler.estimator.allowance(),
-            weight=pool.weight,
+            weight=self.versions.weight(pool.name),
             ready_in_s=ready_in_s(replicas, start_s, pool.tick_s, time.time()),
         )
 
-    async def wait_until_idle(self) -> None:
-        """Until no engine that can tell has a request."""
-        scraper = Scraper(self._session, self.pool.tick_s)
-        while True:
-            serving = [each for each in self.view.replicas if each.state in _SERVING]
-            await scraper.scrape(serving)
-            if all(scraper.held_by(each) == 0 or scraper.is_mute(each) for each in serving):
-                return
-            await asyncio.sleep(_IDLE_CHECK_S)
+    def _routing_problems(self) -> Iterator[str]:
+        if rollback := self.versions.rollbacks.get(self.pool.name):
+            resume = shlex.join(["warmfleet", "resume", *self._key])
+            yield f"Rolled back: {rollback.reason}. Change its settings, or run `{resume}`."
+        if self.traffic and (ejected := self.traffic.ejected(time.monotonic())):
+            yield f"Ejected by a gateway for failing or stalling: {', '.join(ejected)}."
 
     async def _repeat(self, step: Callable[[], Awaitable[None]], period_s: float) -> None:
         due_s = time.monotonic()
@@ -137,7 +161,7 @@ class PoolLoop:
                 await step()
             except Exception as error:  # a fault in one pool must not stop the others' traffic
                 if step.__name__ not in self._faults:
-                    _log.exception("%s: please report this", self.pool.model)
+                    _log.exception("%s: please report this", self._label)
                 self._faults[step.__name__] = f"Internal error: {error!r}."
             else:
                 self._faults.pop(step.__name__, None)
@@ -147,13 +171,14 @@ class PoolLoop:
         # One whose numbers or replica have changed is still the same problem.
         problems = {re.sub(r"\S*\d\S*( (s|min|h|d)\b)?", "", text): text for text in self.problems}
         for kind in problems.keys() - self._logged_problems:
-            _log.warning("%s: %s", self.pool.model, problems[kind])
+            _log.warning("%s: %s", self._label, problems[kind])
         self._logged_problems = set(problems)
 
     async def _tend(self) -> None:
         self.view = await self.fleet.observe(time.time())
-        if self._gateway:
-            self._gateway.assign(self.assignment())
+        if self.traffic and self._gateways:
+            self.traffic.assignment = self._assignment()
+            self._gateways.catch_up(self._key)
         if self.decision and not self.is_stopping:
             await self.fleet.resize(self.decision.desired, self.in_flight(), time.time())
 
@@ -161,7 +186,12 @@ class PoolLoop:
         replicas, model = self.view.replicas, self.pool.model
         self._samples = samples = await self._scraper.scrape(replicas)
         now_s = time.time()
-        gateway = self._gateway.report(now_s).sample if self._gateway else None
+        gateway = None
+        if self.traffic and self._gateways:
+            self._gateways.catch_up(self._key)
+            gateway = self.traffic.sample(time.monotonic())
+            default = self._gateways.pools[model, DEFAULT]
+            self.versions.judge(self.pool.name, self.traffic.outcomes, default.outcomes)
         pin = self._store.pins.get(model) if self.pool.name == DEFAULT else None
         snapshot = Snapshot(now_s, replicas, Readings.of(samples), gateway, pin)
         previous, self.decision = self.decision, self.autoscaler.decide(snapshot)
@@ -177,9 +207,11 @@ class PoolLoop:
             )
             self.log.append(entry)
             _log.log(
-                logging.INFO if has_moved else logging.DEBUG, "%s: %s", pool.model, entry.reason
+                logging.INFO if has_moved else logging.DEBUG, "%s: %s", self._label, entry.reason
             )
             await self._write(lambda: self._store.log_decision(pool.model, pool.name, entry))
+        if not self.versions.is_saved(pool.name):
+            await self._write(lambda: self.versions.save(pool.name))
         self._ticks_to_save -= 1
         if self._ticks_to_save < 0:
             await self.save()

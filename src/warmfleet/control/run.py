@@ -1,10 +1,10 @@
-"""Bring the controller and its gateway up, and take them down in the order that cuts no request."""
+"""Bring the controller and its gateways up, and take them down in an order that cuts nothing."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import aiohttp
 from aiohttp import web
@@ -12,18 +12,20 @@ from aiohttp import web
 from warmfleet.config.admin_token import issue_admin_token
 from warmfleet.config.secret import Secret
 from warmfleet.config.settings import Settings
-from warmfleet.config.units import Address
 from warmfleet.control.api import make_app
 from warmfleet.control.controller import Controller
+from warmfleet.control.gateways import Gateways
 from warmfleet.control.pool_loop import PoolLoop
 from warmfleet.control.store import Store
+from warmfleet.control.versions import Versions
+from warmfleet.control.workers import Workers
 from warmfleet.errors import InputError
 from warmfleet.fleets.build import build_fleet
 from warmfleet.fleets.launcher import stop_strays
+from warmfleet.gateway.alone import unless
 from warmfleet.gateway.http_log import http_log
 from warmfleet.gateway.server import Gateway
-
-DRAIN_S = 600.0
+from warmfleet.gateway.uplink import DRAIN_S, Uplink, cannot_listen
 
 _log = logging.getLogger(__name__)
 
@@ -36,11 +38,12 @@ async def running(
     async with AsyncExitStack() as stack:
         store = Store(settings.state_dir)  # first: its lock makes this the only writer
         stack.callback(store.close)
-        gateway = Gateway(settings) if settings.gateway else None
+        gateways = Gateways(settings, store) if settings.gateway else None
+        own = _own_gateways(settings, gateways) if gateways else None
         models = {}
         for name, model in settings.models.items():
             session = await stack.enter_async_context(_engine_session(model.api_key))
-            models[name] = _loops(settings, name, store, session, gateway)
+            models[name] = _loops(settings, name, store, session, gateways)
         loops = [loop for pools in models.values() for loop in pools]
         store.forget_all_but({(loop.pool.model, loop.pool.name) for loop in loops}, time.time())
 
@@ -53,7 +56,8 @@ async def running(
             await asyncio.gather(*(loop.fleet.close(stop_replicas) for loop in loops))
 
         await asyncio.gather(*(loop.start() for loop in loops))
-        controller = Controller(models, store, gateway)
+        workers = own if isinstance(own, Workers) else None
+        controller = Controller(models, store, gateways, workers)
         runner = web.AppRunner(
             make_app(controller, issue_admin_token(settings.state_dir)),
             access_log=None,
@@ -61,14 +65,18 @@ async def running(
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        if gateway and settings.gateway:
-            address = settings.gateway.listen
-            await _listen(gateway.start(address.host, address.port), "gateway.listen", address)
-            stack.push_async_callback(gateway.close, 0)
-            _log.info("Gateway at http://%s/v1", address)
-        # Last, so that a healthy controller means that its gateway listens too.
-        site = web.TCPSite(runner, settings.listen.host, settings.listen.port)
-        await _listen(site.start(), "listen", settings.listen)
+        if own:
+            stack.push_async_callback(own.close, 0)
+            await (own.check_port() if isinstance(own, Workers) else own.start())
+        # After that, so that a healthy controller means that a gateway inside it listens too.
+        try:
+            await web.TCPSite(runner, settings.listen.host, settings.listen.port).start()
+        except OSError as error:
+            raise cannot_listen(settings.listen, "listen", error) from error
+        if workers:
+            workers.start()
+        if own and settings.gateway:
+            _log.info("Gateway at http://%s/v1", settings.gateway.listen)
         _log.info("Status at http://%s/status", settings.listen)
 
         has_started = True
@@ -76,9 +84,21 @@ async def running(
         if strays := await stop_strays(settings.state_dir, local):
             _log.info("Stopped replicas of models or versions that are gone: %s", ", ".join(strays))
         tasks = [asyncio.create_task(loop.run()) for loop in loops]
+        tasks += [asyncio.create_task(gateways.watch())] if gateways else []
         stack.push_async_callback(_stop_loops, tasks, loops)
-        stack.push_async_callback(_drain, loops, gateway, keep_replicas, hurry or asyncio.Event())
+        stack.push_async_callback(_drain, loops, own, keep_replicas, hurry or asyncio.Event())
         yield controller
+
+
+def _own_gateways(settings: Settings, gateways: Gateways) -> Uplink | Workers | None:
+    assert settings.gateway
+    if settings.gateway.workers == 0:
+        return None
+    gateway = Gateway(settings)  # even for workers: a missing secret is then an error here, once
+    if settings.gateway.workers > 1:
+        return Workers(settings)
+    gateways.own = Uplink(gateway, settings.gateway.listen, gateways.answer)
+    return gateways.own
 
 
 def _engine_session(key: Secret | None) -> aiohttp.ClientSession:
@@ -93,9 +113,9 @@ def _loops(
     model: str,
     store: Store,
     session: aiohttp.ClientSession,
-    gateway: Gateway | None,
+    gateways: Gateways | None,
 ) -> list[PoolLoop]:
-    loops = []
+    loops, versions = [], Versions(settings, model, store)
     for pool, fleet_settings in settings.pools(model):
         if fleet_settings is None:
             raise InputError(
@@ -103,18 +123,8 @@ def _loops(
                 'fleet: {local: {command: "... --port {port}"}} or fleet: {static: {urls: [...]}}.'
             )
         fleet = build_fleet(pool, fleet_settings, settings.directory, settings.state_dir, session)
-        loops.append(PoolLoop(pool, fleet, store, session, gateway))
+        loops.append(PoolLoop(pool, fleet, store, session, versions, gateways))
     return loops
-
-
-async def _listen(listening: Awaitable[object], key: str, address: Address) -> None:
-    try:
-        await listening
-    except OSError as error:
-        raise InputError(
-            f"Cannot listen on {address}: {error.strerror}. Set `{key}` to a free port on an "
-            "address of this machine."
-        ) from error
 
 
 async def _stop_loops(tasks: list[asyncio.Task[None]], loops: list[PoolLoop]) -> None:
@@ -125,20 +135,17 @@ async def _stop_loops(tasks: list[asyncio.Task[None]], loops: list[PoolLoop]) ->
 
 
 async def _drain(
-    loops: list[PoolLoop], gateway: Gateway | None, keep_replicas: bool, hurry: asyncio.Event
+    loops: list[PoolLoop], own: Uplink | Workers | None, keep_replicas: bool, hurry: asyncio.Event
 ) -> None:
     async def finish_requests() -> None:
-        if gateway:
-            await gateway.close(DRAIN_S)
-        if not keep_replicas:  # clients may go round the gateway
-            await asyncio.gather(
-                *(loop.wait_until_idle() for loop in loops if loop.fleet.can_resize)
-            )
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_S):
+                if own:
+                    await own.close(DRAIN_S)
+                if not keep_replicas:  # clients may use another gateway, or none
+                    local = (loop for loop in loops if loop.fleet.can_resize)
+                    await asyncio.gather(*(loop.withdraw() for loop in local))
 
     for loop in loops:
         loop.is_stopping = True
-    tasks = [asyncio.create_task(finish_requests()), asyncio.create_task(hurry.wait())]
-    await asyncio.wait(tasks, timeout=DRAIN_S, return_when=asyncio.FIRST_COMPLETED)
-    for task in tasks:
-        task.cancel()  # a cancelled drain ends the remaining requests with an error
-    await asyncio.wait(tasks)
+    await unless(hurry, finish_requests())  # a cancelled drain ends requests with an error

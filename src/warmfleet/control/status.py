@@ -1,16 +1,19 @@
 """The controller's state as /status shows it. /metrics and `warmfleet status` render this too."""
 
 import math
+import time
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
 from warmfleet.control.pool_loop import PoolLoop
+from warmfleet.control.pool_traffic import PoolTraffic
 from warmfleet.core.autoscaler import Autoscaler
 from warmfleet.core.decision import Decision
 from warmfleet.core.explain import explain
 from warmfleet.core.replicas import ReplicaState
 from warmfleet.core.schedule import Pin
+from warmfleet.gateway.ledger import Outcome
 
 Json = dict[str, Any]
 
@@ -18,10 +21,11 @@ Json = dict[str, Any]
 def model_status(loops: list[PoolLoop], pin: Pin | None, now_s: float) -> Json:
     pools = {loop.pool.name: _pool_status(loop) for loop in loops}
     counts = {key: sum(pool[key] for pool in pools.values()) for key in ("desired", *ReplicaState)}
+    named = {f"{name}: " if len(pools) > 1 else "": pool for name, pool in pools.items()}
     return {
         **counts,
-        "reason": " ".join(pool["reason"] for pool in pools.values()),
-        "problems": [problem for pool in pools.values() for problem in pool["problems"]],
+        "reason": " ".join(name + pool["reason"] for name, pool in named.items()),
+        "problems": [name + each for name, pool in named.items() for each in pool["problems"]],
         "pin": asdict(pin) if pin and now_s < pin.until_s else None,
         "pools": pools,
     }
@@ -34,6 +38,8 @@ def _pool_status(loop: PoolLoop) -> Json:
     advice = "" if loop.fleet.can_resize else " This is advice: the fleet is only observed."
     if loop.is_stopping:
         advice = " This is not applied: warmfleet stops once requests have finished."
+    rollback = loop.versions.rollbacks.get(loop.pool.name)
+    ejected = loop.traffic.ejected(time.monotonic()) if loop.traffic else []
     return {
         "desired": decision.desired,
         "wanted": decision.wanted,
@@ -43,6 +49,9 @@ def _pool_status(loop: PoolLoop) -> Json:
         "alerts": decision.alerts,
         "problems": loop.problems,
         "decided_at_s": decision.at_s,
+        "weight": loop.versions.weight(loop.pool.name),
+        "rollback": {"at_s": rollback.at_s, "reason": rollback.reason} if rollback else None,
+        "requests": _requests(loop.traffic) if loop.traffic else None,
         "sizing": asdict(decision.sizing) if decision.sizing else None,
         "observed": _observed(loop.autoscaler, decision),
         "learned": _learned(loop.autoscaler, decision),
@@ -52,10 +61,18 @@ def _pool_status(loop: PoolLoop) -> Json:
                 "state": each.state,
                 "url": each.url,
                 "in_flight": in_flight.get(each.id),
+                "ejected": each.id in ejected,
             }
             for each in replicas
         ],
         "decisions": [asdict(entry) for entry in loop.log],
+    }
+
+
+def _requests(traffic: PoolTraffic) -> Json:
+    return {
+        "waiting": traffic.waiting(time.monotonic()),
+        "outcomes": {outcome.value: traffic.outcomes[outcome] for outcome in Outcome},
     }
 
 

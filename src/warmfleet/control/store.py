@@ -1,4 +1,4 @@
-"""What was learned, pinned and decided, in one SQLite file of bounded size with one writer."""
+"""What was learned, decided and spent, in one SQLite file of bounded size with one writer."""
 
 import fcntl
 import logging
@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from warmfleet.control.memory_format import decode_memory
+from warmfleet.control.spend import Spend
 from warmfleet.core.autoscaler import Memory
 from warmfleet.core.schedule import Pin
 from warmfleet.errors import InputError, WarmfleetError
@@ -30,6 +31,10 @@ CREATE TABLE pins (model TEXT PRIMARY KEY, replicas INTEGER NOT NULL, until_s RE
 CREATE TABLE decisions (
     id INTEGER PRIMARY KEY, model TEXT NOT NULL, pool TEXT NOT NULL, at_s REAL NOT NULL,
     desired INTEGER NOT NULL, reason_code TEXT NOT NULL, reason TEXT NOT NULL);
+CREATE TABLE rollbacks (
+    model TEXT, pool TEXT, at_s REAL NOT NULL, reason TEXT NOT NULL, settings TEXT NOT NULL,
+    PRIMARY KEY (model, pool));
+CREATE TABLE spend (endpoint TEXT PRIMARY KEY, body BLOB NOT NULL);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
@@ -43,6 +48,13 @@ class LoggedDecision:
     desired: int
     reason_code: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Rollback:
+    at_s: float
+    reason: str
+    settings: str  # a digest of the version's, since the verdict is about those alone
 
 
 class Store:
@@ -114,6 +126,23 @@ class Store:
         else:
             self.pins.pop(model, None)
 
+    def set_rollback(self, model: str, pool: str, rollback: Rollback | None) -> None:
+        with self._writing, self._database as database:
+            database.execute("DELETE FROM rollbacks WHERE model = ? AND pool = ?", (model, pool))
+            if rollback:
+                row = (model, pool, *astuple(rollback))
+                database.execute("INSERT INTO rollbacks VALUES (?, ?, ?, ?, ?)", row)
+        if rollback:
+            self.rollbacks[model, pool] = rollback
+        else:
+            self.rollbacks.pop((model, pool), None)
+
+    def save_spend(self, endpoint: str, spend: Spend) -> None:
+        with self._writing, self._database as database:
+            row = (endpoint, msgspec.msgpack.encode(spend))
+            database.execute("REPLACE INTO spend VALUES (?, ?)", row)
+        self.spends[endpoint] = spend
+
     def _open_or_set_aside(self) -> None:
         try:
             self._open()
@@ -152,3 +181,11 @@ class Store:
                 raise sqlite3.DatabaseError(f"what was learned about {model!r} is damaged")
             self.memories[model, pool] = decode_memory(body)
         self.pins = {model: Pin(*pin) for model, *pin in database.execute("SELECT * FROM pins")}
+        self.rollbacks = {
+            (model, pool): Rollback(*rollback)
+            for model, pool, *rollback in database.execute("SELECT * FROM rollbacks")
+        }
+        self.spends = {
+            endpoint: msgspec.msgpack.decode(body, type=Spend)
+            for endpoint, body in database.execute("SELECT * FROM spend")
+        }

@@ -1,9 +1,22 @@
 """What a controller and a gateway tell each other, within one process or over HTTP."""
 
+from collections.abc import Collection
+from enum import StrEnum
+from typing import Literal
+
 import msgspec
 
 from warmfleet.core.allowance import Allowance
+from warmfleet.core.buckets import LENGTH_EDGES
+from warmfleet.core.policy import DEFAULT
 from warmfleet.core.samples import GatewaySample
+
+ROUTE = "/report"
+MOST_REPORT_BYTES = 16 * 2**20
+REPORT_EVERY_S = 0.5
+SILENT_AFTER_S = 5.0
+
+PoolKey = tuple[str, str]  # a model and a version
 
 
 class ReadyReplica(msgspec.Struct, frozen=True):
@@ -28,3 +41,75 @@ class PoolReport(msgspec.Struct, frozen=True, kw_only=True):
     waiting: int
     in_flight: dict[str, int]  # by replica: all that it may still send to, and any with a request
     ejected: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        for lengths in (self.sample.prompt_lengths, self.sample.output_lengths):
+            if lengths.edges != tuple(LENGTH_EDGES) or len(lengths.at_most) != len(LENGTH_EDGES):
+                raise ValueError("Its histograms differ; run the same release of warmfleet")
+
+
+class Family(msgspec.Struct, frozen=True, array_like=True):
+    """A Prometheus metric family."""
+
+    name: str
+    meaning: str
+    kind: Literal["counter", "gauge", "histogram"]
+    samples: dict[tuple[str, tuple[tuple[str, str], ...]], float]  # by name and labels
+
+
+class Purse(msgspec.Struct, frozen=True):
+    """A gateway's money for one overflow endpoint, counted from its start."""
+
+    spent: float
+    ceiling: float
+
+
+class Phase(StrEnum):
+    STARTING = "starting"
+    SERVING = "serving"
+    DRAINING = "draining"
+    STOPPED = "stopped"
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    """All counts are cumulative, so a report that is lost or repeated does no harm."""
+
+    id: str  # new at every start
+    name: str  # for the operator
+    at_s: float  # on the gateway's monotonic clock, as in its samples
+    phase: Phase
+    pools: dict[PoolKey, PoolReport]
+    overflow: dict[str, Purse]
+    has_valkey: bool
+    problem: str | None
+    metrics: list[Family] | None  # only now and then
+
+
+class Orders(msgspec.Struct, frozen=True, kw_only=True):
+    """The answer to a report. A gateway obeys it before its next report, or never."""
+
+    pools: dict[PoolKey, Assignment]
+    ceilings: dict[str, float]
+    ceilings_last_s: float  # until the day ends
+    report_every_s: float
+
+
+def encode(message: Report | Orders) -> bytes:
+    """MessagePack, since JSON has no infinity."""
+    return msgspec.msgpack.encode(message, enc_hook=lambda numpy_scalar: numpy_scalar.item())
+
+
+def difference(gateway: Collection[PoolKey], controller: Collection[PoolKey]) -> str | None:
+    """How their fleet.yaml files disagree, as a clause."""
+    sides = {"gateway": {*gateway} - {*controller}, "controller": {*controller} - {*gateway}}
+    clauses = [
+        f"only the {side}'s fleet.yaml has {', '.join(map(_describe, sorted(keys)))}"
+        for side, keys in sides.items()
+        if keys
+    ]
+    return ", and ".join(clauses) or None
+
+
+def _describe(key: PoolKey) -> str:
+    model, version = key
+    return f"model {model}" if version == DEFAULT else f"version {version} of {model}"

@@ -1,0 +1,57 @@
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from warmfleet.cli.operate import checked_url, controller_url
+from warmfleet.cli.options import DEFAULT_CONFIG, Config
+from warmfleet.cli.run import run_until_signalled
+from warmfleet.errors import InputError
+
+if TYPE_CHECKING:
+    from asyncio import Event
+
+
+def gateway(
+    config: Config = DEFAULT_CONFIG,
+    controller: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="The controller, instead of `listen` in the fleet.yaml."),
+    ] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Instead of `gateway.listen`.")
+    ] = None,
+    is_worker: Annotated[bool, typer.Option("--worker", hidden=True)] = False,
+) -> None:
+    """Run a gateway alone, for a controller that `warmfleet run` runs."""
+    import asyncio
+    import pickle
+
+    from warmfleet.config.load import load_settings
+    from warmfleet.config.units import parse_address
+
+    # A worker is a child of `warmfleet run`: see control/workers.py.
+    settings = pickle.load(sys.stdin.buffer) if is_worker else load_settings(config)
+    if not settings.gateway:
+        raise InputError(f"{settings.path} has no `gateway`. Add gateway: {{workers: 0}}.")
+    try:
+        address = settings.gateway.listen if listen is None else parse_address(listen)
+    except ValueError as error:
+        raise InputError(f"--listen {listen}: {error}.") from error
+    settings.gateway.check_exposure(address)
+    url = checked_url("--controller", controller) if controller else controller_url(settings)
+
+    from warmfleet.gateway.alone import serve
+
+    async def serve_until(stop: "Event", hurry: "Event") -> None:
+        loop = asyncio.get_running_loop()
+
+        def on_end_of_input() -> None:
+            loop.remove_reader(sys.stdin)
+            stop.set()
+
+        if is_worker:
+            loop.add_reader(sys.stdin, on_end_of_input)
+        await serve(settings, address, url, stop, hurry, shares_port=is_worker)
+
+    run_until_signalled(serve_until)

@@ -1,0 +1,88 @@
+"""A gateway in a process of its own, which reaches its controller over HTTP."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from warmfleet.config.admin_token import VARIABLE, read_admin_token
+from warmfleet.config.settings import Settings
+from warmfleet.config.units import Address
+from warmfleet.errors import InputError, WarmfleetError
+from warmfleet.gateway import link
+from warmfleet.gateway.server import Gateway
+from warmfleet.gateway.uplink import DRAIN_S, Uplink
+
+_TIMEOUT_S = 3.0
+
+_log = logging.getLogger(__name__)
+
+
+class _Refusal(msgspec.Struct):
+    error: str
+
+
+async def serve(
+    settings: Settings,
+    address: Address,
+    controller_url: str,
+    stop: asyncio.Event,
+    hurry: asyncio.Event,
+    *,
+    shares_port: bool = False,
+) -> None:
+    """Until `stop` is set. Requests then get `DRAIN_S` to finish, or until `hurry` is set."""
+    gateway = Gateway(settings)
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_TIMEOUT_S)) as session:
+        send = partial(_post, session, controller_url, settings.state_dir)
+        uplink = Uplink(gateway, address, send)
+        try:
+            await unless(stop, uplink.start(shares_port=shares_port))
+            if not stop.is_set() and not shares_port:
+                _log.info("Gateway at http://%s/v1", address)
+            await stop.wait()
+        finally:
+            await unless(hurry, uplink.close(DRAIN_S))
+
+
+async def unless(event: asyncio.Event, work: Coroutine[Any, Any, None]) -> None:
+    """Do `work`, but cancel it once `event` is set."""
+    working, waiting = asyncio.create_task(work), asyncio.create_task(event.wait())
+    try:
+        await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        waiting.cancel()
+        await asyncio.wait([working, waiting])
+    if not working.cancelled():
+        working.result()
+
+
+async def _post(
+    session: aiohttp.ClientSession, url: str, state_dir: Path, report: link.Report
+) -> link.Orders:
+    # Read each time, since a controller that restarts writes a new one.
+    headers = {"Authorization": f"Bearer {read_admin_token(state_dir)}"}
+    try:
+        async with session.post(
+            url + link.ROUTE, data=link.encode(report), headers=headers, allow_redirects=False
+        ) as response:
+            body = await response.read()
+        if response.status == 200:
+            return msgspec.msgpack.decode(body, type=link.Orders)
+        why = msgspec.json.decode(body, type=_Refusal).error
+    except (aiohttp.ClientError, TimeoutError) as error:
+        cause = str(error) or f"none in {_TIMEOUT_S:g} s"
+        raise WarmfleetError(f"No answer from the controller at {url} ({cause}).") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"What answers at {url} is not a controller of this release of warmfleet "
+            f"(HTTP {response.status}: {error})."
+        ) from error
+    fix = f" Give both the same {VARIABLE}." if response.status == 401 else ""
+    raise InputError(f"The controller at {url} refuses this gateway: {why}{fix}")

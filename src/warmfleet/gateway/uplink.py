@@ -1,0 +1,163 @@
+"""A gateway's end of the link: it reports, obeys the answer, and carries on if there is none."""
+
+import asyncio
+import logging
+import math
+import os
+import secrets
+import socket
+from collections.abc import Awaitable, Callable
+from time import monotonic
+
+from warmfleet.config.units import Address
+from warmfleet.errors import InputError, WarmfleetError
+from warmfleet.gateway import link
+from warmfleet.gateway.link import Assignment, Family, Orders, Phase, Purse, Report
+from warmfleet.gateway.server import Gateway
+
+DRAIN_S = 600.0
+_METRICS_EVERY_S = 2.0  # they are most of a report's size
+
+_log = logging.getLogger(__name__)
+
+
+class Uplink:
+    """`send` raises WarmfleetError if it gets no orders."""
+
+    def __init__(
+        self, gateway: Gateway, address: Address, send: Callable[[Report], Awaitable[Orders]]
+    ) -> None:
+        self.id, self.gateway = secrets.token_hex(8), gateway
+        self._address, self._send = address, send
+        self._name = f"{address} (process {os.getpid()} on {socket.gethostname()})"
+        self._phase = Phase.STARTING
+        self._every_s = link.REPORT_EVERY_S
+        self._metrics_sent_s = -math.inf
+        self._failure: type[WarmfleetError] | None = None
+        self._difference: str | None = None
+        self._day_end: asyncio.TimerHandle | None = None
+        self._reporting: asyncio.Task[None] | None = None
+
+    async def start(self, *, shares_port: bool = False) -> None:
+        """Wait for the first orders, and listen. `close` must follow, even if this fails."""
+        while not await self._exchange():
+            await asyncio.sleep(self._every_s)
+        if self._difference:
+            raise InputError(
+                f"The gateway will not start: {self._difference}. Give both the same file."
+            )
+        host, port = self._address.host, self._address.port
+        try:
+            await self.gateway.start(host, port, shares_port=shares_port)
+        except OSError as error:
+            raise cannot_listen(self._address, "gateway.listen", error) from error
+        self._phase = Phase.SERVING
+        self._reporting = asyncio.create_task(self._keep_reporting())
+
+    async def close(self, drain_s: float) -> None:
+        """Cancelling this cuts the requests that are left. The last report is still made."""
+        if self._phase is Phase.STOPPED:
+            return
+        self._phase = Phase.DRAINING
+        try:
+            await self.gateway.close(drain_s)
+        finally:
+            if self._reporting:
+                self._reporting.cancel()
+                await asyncio.wait([self._reporting])
+            self._phase, self._metrics_sent_s = Phase.STOPPED, -math.inf
+            self._set_ceilings({})
+            if self._day_end:  # it has had orders
+                self._day_end.cancel()
+                await self._exchange()
+
+    def families(self) -> list[Family]:
+        return [
+            Family(
+                metric.name,
+                metric.documentation,
+                metric.type,  # type: ignore[arg-type]
+                {(each.name, tuple(each.labels.items())): each.value for each in metric.samples},
+            )
+            for metric in self.gateway.collect()
+        ]
+
+    async def _keep_reporting(self) -> None:
+        has_met_a_fault = False
+        while True:
+            try:
+                await self._exchange()
+            except Exception:  # or the gateway would go on for ever with its last replicas
+                if not has_met_a_fault:
+                    _log.exception("The link to the controller: please report this")
+                has_met_a_fault = True
+            await asyncio.sleep(self._every_s)
+
+    async def _exchange(self) -> bool:
+        report = self._report()
+        try:
+            orders = await self._send(report)
+        except WarmfleetError as error:
+            if type(error) is not self._failure and self._phase is not Phase.STOPPED:
+                is_new = self._phase is Phase.STARTING
+                plan = "Waiting for it" if is_new else "Serving on its last orders"
+                _log.warning("%s %s.", error, plan)
+            self._failure = type(error)
+            return False
+        if self._failure:
+            _log.info("The controller answers.")
+        self._failure = None
+        if report.metrics:
+            self._metrics_sent_s = report.at_s
+        if self._phase is not Phase.STOPPED:
+            self._obey(orders, report.at_s)
+        return True
+
+    def _report(self) -> Report:
+        gateway, now_s = self.gateway, monotonic()
+        leases = getattr(gateway, "leases", None)
+        return Report(
+            id=self.id,
+            name=self._name,
+            at_s=now_s,
+            phase=self._phase,
+            pools={key: pool.report(now_s) for key, pool in gateway.pools.items()},
+            overflow={at: Purse(each.spent, each.ceiling) for at, each in gateway.overflow.items()},
+            has_valkey=leases is not None,
+            problem=leases.problem if leases else None,
+            metrics=self.families() if now_s - self._metrics_sent_s >= _METRICS_EVERY_S else None,
+        )
+
+    def _obey(self, orders: Orders, asked_s: float) -> None:
+        pools = self.gateway.pools
+        difference = link.difference(pools, orders.pools)
+        if difference and difference != self._difference and self._phase is not Phase.STARTING:
+            _log.warning("Serving what both know, until a restart with one file: %s.", difference)
+        self._difference = difference
+        for key, pool in pools.items():
+            pool.assign(
+                orders.pools.get(key)
+                or Assignment(
+                    replicas=(),
+                    allowance=pool.dispatcher.allowance,
+                    weight=0,
+                    ready_in_s=pool.pool.start_s,
+                )
+            )
+        self._every_s = orders.report_every_s
+        self._set_ceilings(orders.ceilings)
+        if self._day_end:
+            self._day_end.cancel()
+        left_s = asked_s + orders.ceilings_last_s - monotonic()
+        self._day_end = asyncio.get_running_loop().call_later(left_s, self._set_ceilings, {})
+
+    def _set_ceilings(self, ceilings: dict[str, float]) -> None:
+        for name, account in self.gateway.overflow.items():
+            account.ceiling = ceilings.get(name, 0.0)
+
+
+def cannot_listen(address: Address, key: str, error: OSError) -> InputError:
+    return InputError(
+        f"Cannot listen on {address}: {error.strerror}. Set `{key}` to a free port on an address "
+        "of this machine."
+    )
