@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 from prometheus_client import Metric
@@ -20,6 +21,9 @@ from warmfleet.gateway.keys import Keyring
 from warmfleet.gateway.models import Model
 from warmfleet.gateway.relay import Destinations, Relay
 from warmfleet.gateway.request_log import RequestLog
+
+if TYPE_CHECKING:
+    from warmfleet.gateway.leases import Leases
 
 SWEEP_INTERVAL_S = 0.5  # one timer serves every timeout, so that a request sets none
 _LAST_WRITES_S = 1.0
@@ -49,6 +53,11 @@ class Gateway:
             name: Account(TokenBucket(tokens_per_s=tenant.tokens_per_s))
             for name, tenant in policy.tenants.items()
         }
+        self.leases: Leases | None = None
+        if own.valkey:
+            from warmfleet.gateway import leases  # only now, as it imports Valkey's client
+
+            self.leases = leases.Leases(own.valkey, own.workers, self.pools, self.accounts)
         self.overflow = {
             name: OverflowAccount(policy.overflow[name], each)
             for name, each in own.overflow.items()
@@ -76,6 +85,8 @@ class Gateway:
             self._server.protocol, host, port, backlog=2048, reuse_port=shares_port
         )
         self._running = listener, asyncio.create_task(self._sweep())
+        if self.leases:
+            self.leases.start()
         return int(listener.sockets[0].getsockname()[1])
 
     async def close(self, drain_s: float) -> None:
@@ -99,6 +110,8 @@ class Gateway:
                 account.endpoint.close()
             self._server.pre_shutdown()
             await self._server.shutdown(_LAST_WRITES_S)
+            if self.leases:
+                await self.leases.close()
             if self._to.log:
                 await self._to.log.close()
 
