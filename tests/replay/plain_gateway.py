@@ -71,7 +71,7 @@ class PlainGateway:
         wait_s = dispatcher.expected_wait_s(lane, now_s) if dispatcher.targets else self.ready_in_s
         cap = request_class.degraded_max_tokens
         if dispatcher.targets and cap and lanes.is_pressed(request, wait_s, now_s):
-            client.is_capped, job.output_tokens = True, min(job.output_tokens, cap)
+            client.is_capped = True
             request.output_tokens = min(client.estimate, cap)
             price(allowance, request, request_class.deadline_s or 0, now_s)
         if not lanes.is_in_time(request, wait_s, now_s):
@@ -106,7 +106,11 @@ class PlainGateway:
                 self._turn_away(self.clients[request], now_s)
 
     def _start(self, request, now_s):
-        job = self.clients[request].job
+        client = self.clients[request]
+        job = client.job
+        if client.is_capped:
+            job.output_tokens = min(job.output_tokens, client.request_class.degraded_max_tokens)
+        self.counts.update(sent=1, queue_s=now_s - client.at_s)
         self.requests[job] = request
         self.engines[request.target].add(job)
         self.seen["ramping"] += now_s < request.target.ready_s + self.dispatcher.allowance.ramp_s

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -136,11 +137,15 @@ def random_case(seed):
     return settings, profile, requests, prefixes, random.integers(1, 5, ticks).tolist()
 
 
+@cache
+def plain_result(seed):
+    return plain_replay(*random_case(seed))
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_scores_bills_and_timelines_agree_on_random_traffic(seed):
-    case = random_case(seed)
-    ended, replica_hours, timeline, _ = plain_replay(*case)
-    fleet, compiled_timeline = compiled_replay(*case)
+    ended, replica_hours, timeline, _ = plain_result(seed)
+    fleet, compiled_timeline = compiled_replay(*random_case(seed))
 
     arrived_s, first_s, last_s, tokens, cached_tokens = np.array(ended).T
     tpot_s = (last_s - first_s) / np.maximum(tokens - 1, 1)
@@ -154,7 +159,7 @@ def test_scores_bills_and_timelines_agree_on_random_traffic(seed):
 
 
 def test_the_random_cases_reach_evictions_and_abandoned_requests():
-    replicas = [each for seed in range(40) for each in plain_replay(*random_case(seed))[3]]
+    replicas = [each for seed in range(40) for each in plain_result(seed)[3]]
     assert sum(each.evictions for each in replicas) > 100
     assert sum(each.abandoned for each in replicas) > 100
 

@@ -24,7 +24,7 @@ LANE = record_of(lanes.Lane, integers="clock head tail")
 # The last two are for the gateway.
 TICKET = record_of(
     tickets.Ticket,
-    integers="lane first_block blocks copy size_bytes is_waiting position earlier later is_capped",
+    integers="lane first_block blocks copy size_bytes is_waiting position earlier later cap_tokens",
     floats="uncapped_tokens",
 )
 QUEUE = record_of(

@@ -45,6 +45,7 @@ def new_job(world: Record, jobs: Records, arrivals: Arrivals, request: int) -> i
     index: int = world.free_job
     job = jobs[index]
     world.free_job = job.next
+    world.taken_jobs += 1
     job.arrived_s, job.is_scored = arrivals.time_s[request], arrivals.is_scored[request]
     job.prompt_tokens = max(arrivals.prompt_tokens[request], 1)
     job.output_tokens = max(arrivals.output_tokens[request], 1)
@@ -59,6 +60,7 @@ def new_job(world: Record, jobs: Records, arrivals: Arrivals, request: int) -> i
 @inlined
 def free_job(world: Record, jobs: Records, index: int) -> None:
     jobs[index].next, world.free_job = world.free_job, index
+    world.taken_jobs -= 1
 
 
 @inlined

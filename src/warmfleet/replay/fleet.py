@@ -130,7 +130,7 @@ class ModelledFleet:
         balancer.serve(self._fleet, self.ready, self._scratch, arrivals, until_s)
 
     def _reserve_jobs(self, arriving: int) -> None:
-        needed, had = int(self._in_flight.sum()) + arriving, len(self._fleet.jobs)
+        needed, had = int(self._world["taken_jobs"][0]) + arriving, len(self._fleet.jobs)
         if needed > had:
             jobs = np.concatenate([self._fleet.jobs, np.zeros(2 * needed - had, JOB)])
             jobs["next"][had:] = np.arange(had + 1, len(jobs) + 1)

@@ -24,8 +24,8 @@ BUCKET = record_of(rates.TokenBucket)
 ENDPOINT = record_of(HostedModel, floats="spend_per_day spent day")
 # The counts of a `GatewaySample`, and what the gateway was last told.
 LEDGER = record_of(
-    floats="withheld_tokens ready_in_s epoch_s",
-    integers="offered met missed invalid turned_away turned_away_prompt_tokens",
+    floats="queue_s withheld_tokens ready_in_s epoch_s",
+    integers="offered met missed invalid sent turned_away turned_away_prompt_tokens",
 )
 
 _cost = inlined(HostedModel.cost)
@@ -62,11 +62,11 @@ def serve(
             dispatching.advance(dispatcher, now_s)
         while queue.first_decided != NONE:
             index = dispatching.take_decided(dispatcher)
-            position = dispatcher.tickets[index].position
-            if position == NONE:
-                _turn_away(fleet, gateway, index, dispatcher.tickets[index], now_s)
+            ticket = dispatcher.tickets[index]
+            if ticket.position == NONE:
+                _turn_away(fleet, gateway, index, ticket, now_s)
             else:
-                engines.add(fleet, fleet.slots[position], index, now_s)
+                _start(fleet, gateway, index, ticket, now_s)
 
         next_s = arrivals.time_s[request] if request < count else until_s
         position, step_ends_s = _next_step(fleet, -math.inf if queue.waiting else next_s)
@@ -127,9 +127,8 @@ def _arrive(
     if dispatcher.queues[0].ready:
         wait_s = dispatching.expected_wait_s(dispatcher, lane, now_s)
         if sender.degraded_max_tokens and lanes.is_pressed(ticket, wait_s, now_s):
-            ticket.is_capped = True
-            job.output_tokens = min(job.output_tokens, sender.degraded_max_tokens)
-            ticket.output_tokens = min(ticket.output_tokens, sender.degraded_max_tokens)
+            ticket.cap_tokens = sender.degraded_max_tokens
+            ticket.output_tokens = min(ticket.output_tokens, ticket.cap_tokens)
             tickets.price(allowance, ticket, sender.deadline_s, now_s)
     if not lanes.is_in_time(ticket, wait_s, now_s):
         _turn_away(fleet, gateway, index, ticket, now_s)
@@ -144,7 +143,17 @@ def _fill(ticket: Record, job: Record, sender: Record, output_tokens: float) -> 
     ticket.prompt_tokens, ticket.size_bytes = job.prompt_tokens, BYTES_PER_TOKEN * job.prompt_tokens
     ticket.first_block, ticket.blocks, ticket.copy = job.first_block, job.blocks, job.copy
     ticket.output_tokens = ticket.uncapped_tokens = output_tokens
-    ticket.is_capped = False
+    ticket.cap_tokens = 0
+
+
+@inlined
+def _start(fleet: Engines, gateway: Gateway, index: int, ticket: Record, now_s: float) -> None:
+    ledger, job = gateway.ledgers[0], fleet.jobs[index]
+    ledger.sent += 1
+    ledger.queue_s += now_s - job.arrived_s
+    if ticket.cap_tokens:
+        job.output_tokens = min(job.output_tokens, ticket.cap_tokens)
+    engines.add(fleet, fleet.slots[ticket.position], index, now_s)
 
 
 @inlined
@@ -164,7 +173,7 @@ def _end_step(fleet: Engines, dispatcher: Dispatcher, gateway: Gateway, position
         index, job = world.ended, fleet.jobs[world.ended]
         world.ended, ticket = job.next, dispatcher.tickets[index]
         dispatching.finish(dispatcher, position, ticket, job)
-        if not ticket.is_capped:
+        if not ticket.cap_tokens:
             lanes.note_answer(dispatcher.lanes[ticket.lane], job.output_tokens)
         _judge(world, gateway, fleet.scores[job.sender], ticket, job)
         engines.free_job(world, fleet.jobs, index)
@@ -178,9 +187,9 @@ def _judge(world: Record, gateway: Gateway, score: Record, ticket: Record, job: 
     error_tokens = job.output_tokens - ticket.uncapped_tokens
     rates.spend(gateway.buckets[sender.bucket], error_tokens, job.ended_s)
     is_met = is_in_objective(world, job)
-    if ticket.is_capped:
+    if ticket.cap_tokens:
         ledger.withheld_tokens -= error_tokens
-        if job.output_tokens == sender.degraded_max_tokens:
+        if job.output_tokens == ticket.cap_tokens:
             is_met = False
             score.degraded += job.is_scored
             ledger.turned_away += 1

@@ -115,7 +115,7 @@ class GatewayFleet(ModelledFleet):
         gateway.serve(*state, self.ready, arrivals, self.now_s, until_s)
 
     def _reserve_jobs(self, arriving: int) -> None:
-        super()._reserve_jobs(arriving + int(self._dispatcher.queues["waiting"][0]))
+        super()._reserve_jobs(arriving)
         if more := len(self._fleet.jobs) - len(self._dispatcher.tickets):
             tickets = np.concatenate([self._dispatcher.tickets, np.zeros(more, TICKET)])
             self._dispatcher = self._dispatcher._replace(tickets=tickets)
