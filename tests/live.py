@@ -50,13 +50,13 @@ class Live:
         self.port, self.gateway_port = free_ports(2)
         self.url = f"http://127.0.0.1:{self.port}"
         self.gateway = f"http://127.0.0.1:{self.gateway_port}"
-        self.process = None
+        self.process, self._gateways = None, []
         (folder / "engine.yaml").write_text(yaml.safe_dump(FAST_ENGINE))
 
-    def configure(self, models, tick="250ms", gateway=True):
+    def configure(self, models, tick="250ms", gateway=True, **gateway_settings):
         settings = {"listen": f"127.0.0.1:{self.port}", "tick": tick, "models": models}
         if gateway:
-            settings["gateway"] = {"listen": f"127.0.0.1:{self.gateway_port}"}
+            settings["gateway"] = {"listen": f"127.0.0.1:{self.gateway_port}"} | gateway_settings
         self.config.write_text(yaml.safe_dump(settings))
 
     def start(self, *options):
@@ -66,6 +66,13 @@ class Live:
             )
         self.wait_until(lambda models: True)
 
+    def start_gateway(self, *options):
+        """It may not be listening yet."""
+        with self.log.open("a") as log:
+            command = [*COMMAND, "gateway", "-c", self.config, *options]
+            self._gateways.append(subprocess.Popen(command, stderr=log))
+        return self._gateways[-1]
+
     def kill(self):
         self.process.kill()
         self.process.wait()
@@ -74,8 +81,21 @@ class Live:
         self.process.terminate()
         return self.process.wait(60)
 
+    def status(self):
+        return json.loads(get(f"{self.url}/status"))
+
     def models(self):
-        return json.loads(get(f"{self.url}/status"))["models"]
+        return self.status()["models"]
+
+    def command(self, route, **body):
+        """What `warmfleet pin` and the like send, without the second that a process takes."""
+        token = (self.folder / ".warmfleet/admin-token").read_text()
+        headers = {"Authorization": f"Bearer {token}"}
+        return get(urllib.request.Request(self.url + route, json.dumps(body).encode(), headers))
+
+    def wait_for_gateways(self, count):
+        states = ["serving"] * count
+        self.wait_until(lambda _: [each["state"] for each in self.status()["gateways"]] == states)
 
     def pool(self, model):
         return self.models()[model]["pools"]["default"]
@@ -99,6 +119,9 @@ class Live:
         return {each.pid for each in self.replica_processes() if "--port" in each.info["cmdline"]}
 
     def close(self):
+        for gateway in self._gateways:
+            gateway.kill()
+            gateway.wait()
         if self.process:
             self.kill()
         for process in self.replica_processes():

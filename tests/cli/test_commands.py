@@ -79,6 +79,8 @@ def test_a_fixed_fleet_is_billed_for_the_scored_time(cli):
         ("run", "fleet.yaml: models.chat has no `fleet`"),
         ("pin chat", "Give a count"),
         ("pin chat 2", "Cannot read the admin token"),
+        ("resume chat v2", "Cannot read the admin token"),
+        ("gateway", "fleet.yaml has no `gateway`"),
         ("status --url 127.0.0.1:1", "give the scheme"),
         ("emulate --profile fleet.yaml", "fleet.yaml:"),
     ],
@@ -98,6 +100,20 @@ def test_mistakes_in_files_name_the_place_and_the_value(cli):
     config = Path("fleet.yaml")
     config.write_text(config.read_text().replace("10m", "10"))
     assert cli("replay log.csv")[2].startswith("fleet.yaml:7: models.chat.start_time = 10: ")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--listen 0.0.0.0:8080", "anyone who can reach this address"),
+        ("--listen nowhere", "--listen nowhere: "),
+        ("--controller 127.0.0.1:1", "give the scheme"),
+    ],
+)
+def test_a_gateway_checks_its_options_before_it_starts(cli, options, message):
+    Path("fleet.yaml").write_text(json.dumps({"gateway": {}, "models": {"chat": emulated("chat")}}))
+    code, _, err = cli(f"gateway {options}")
+    assert (code, message in err) == (2, True), err
 
 
 def test_a_taken_port_is_named_and_starts_no_replica(live):

@@ -67,7 +67,8 @@ async def _post(
     session: aiohttp.ClientSession, url: str, state_dir: Path, report: link.Report
 ) -> link.Orders:
     # Read each time, since a controller that restarts writes a new one.
-    headers = {"Authorization": f"Bearer {read_admin_token(state_dir)}"}
+    token = read_admin_token(state_dir)
+    headers = {"Authorization": f"Bearer {token}"}
     try:
         async with session.post(
             url + link.ROUTE, data=link.encode(report), headers=headers, allow_redirects=False
@@ -84,5 +85,7 @@ async def _post(
             f"What answers at {url} is not a controller of this release of warmfleet "
             f"(HTTP {response.status}: {error})."
         ) from error
+    if response.status == 401 and read_admin_token(state_dir) != token:  # it has just restarted
+        return await _post(session, url, state_dir, report)
     fix = f" Give both the same {VARIABLE}." if response.status == 401 else ""
     raise InputError(f"The controller at {url} refuses this gateway: {why}{fix}")

@@ -102,7 +102,8 @@ class Uplink:
                 is_new = self._phase is Phase.STARTING
                 plan = "Waiting for it" if is_new else "Serving on its last orders"
                 _log.warning("%s %s.", error, plan)
-            self._failure = type(error)
+            # A controller that has restarted counts from the first metrics that it sees.
+            self._failure, self._metrics_sent_s = type(error), -math.inf
             return False
         if self._failure:
             _log.info("The controller answers.")
@@ -114,8 +115,7 @@ class Uplink:
         return True
 
     def _report(self) -> Report:
-        gateway, now_s = self.gateway, monotonic()
-        leases = getattr(gateway, "leases", None)
+        gateway, leases, now_s = self.gateway, self.gateway.leases, monotonic()
         return Report(
             id=self.id,
             name=self._name,

@@ -1,0 +1,113 @@
+import asyncio
+import random
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.live import emulated
+from tests.settings import settings_of
+from warmfleet.config.units import Address
+from warmfleet.control.gateways import Gateways
+from warmfleet.control.spend import DAY_S, Spend
+from warmfleet.control.store import Store
+from warmfleet.errors import WarmfleetError
+from warmfleet.gateway.link import Assignment, Phase, Purse, Report
+from warmfleet.gateway.server import Gateway
+from warmfleet.gateway.uplink import Uplink
+
+CAP = 50
+
+
+@pytest.fixture
+def settings(tmp_path):
+    models = {"chat": {"name": "big", "prompt_price": 1, "output_price": 1}}
+    hosted = {"url": "http://127.0.0.1:1/v1", "spend_per_day": CAP, "models": models}
+    gateway = {"overflow": {"hosted": hosted}}
+    return settings_of(tmp_path, {"gateway": gateway, "models": {"chat": emulated("chat")}})
+
+
+async def ceiling(gateways, name, purse, phase=Phase.SERVING):
+    report = Report(
+        id=name, name=name, at_s=0, phase=phase, pools={}, overflow={"hosted": purse},
+        has_valkey=True, problem=None, metrics=None,
+    )  # fmt: skip
+    return (await gateways.answer(report)).ceilings["hosted"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_cap_holds_while_gateways_come_fall_silent_and_lose_answers(seed):
+    chance, spend, purses, reporting = random.Random(seed), Spend(), {}, []
+    for step in range(600):
+        if not reporting or chance.random() < 0.01:
+            purses[str(step)] = Purse(0, 0)
+            reporting.append(str(step))
+        name = chance.choice(reporting)
+        spend, granted = spend.grant(name, purses[name], CAP, 1 / len(reporting))
+        if chance.random() < 0.7:
+            purses[name] = Purse(purses[name].spent, granted)
+        if chance.random() < 0.005:
+            reporting.remove(name)
+        name = chance.choice(list(purses))  # the silent spend too
+        spent, most = purses[name].spent, purses[name].ceiling
+        change = chance.uniform(-0.1 * min(spent, 1), 2)
+        if change < 0 or spent + change <= most:
+            purses[name] = Purse(spent + change, most)
+        assert sum(max(each.spent, each.ceiling) for each in purses.values()) <= CAP + 1e-9
+    assert sum(each.spent for each in purses.values()) > 0.8 * CAP
+
+
+def test_a_new_day_brings_new_money_but_a_clock_set_back_does_not():
+    spend, _ = Spend().on(5 * DAY_S).grant("a", Purse(0, 0), CAP, 1)
+    spend, granted = spend.grant("a", Purse(CAP, CAP), CAP, 1)
+    assert granted == 0
+    assert spend.on(4 * DAY_S).spent == spend.on(6 * DAY_S - 1).spent == CAP
+    spend, granted = spend.on(6 * DAY_S).grant("a", Purse(CAP, 0), CAP, 1)
+    assert (spend.spent, granted) == (0, CAP + 5)
+
+
+async def test_a_restart_keeps_the_days_total_and_what_was_handed_out(settings):
+    with closing(Store(settings.state_dir)) as store:
+        gateways = Gateways(settings, store)
+        for name in ("left", "silent"):
+            assert await ceiling(gateways, name, Purse(0, 0)) == 5
+        await ceiling(gateways, "left", Purse(43, 0), Phase.STOPPED)
+    with closing(Store(settings.state_dir)) as store:
+        gateways = Gateways(settings, store)
+        assert await ceiling(gateways, "new", Purse(0, 0)) == 2
+        money = {"spent_today": 43, "handed_out": 7, "spend_per_day": CAP}
+        assert gateways.status()["overflow"] == {"hosted": money}
+
+
+async def test_money_that_cannot_be_recorded_is_not_handed_out(settings, monkeypatch):
+    def fail(*_):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    with closing(Store(settings.state_dir)) as store:
+        gateways = Gateways(settings, store)
+        await ceiling(gateways, "a", Purse(0, 0))
+        monkeypatch.setattr(store, "save_spend", fail)
+        assert await ceiling(gateways, "a", Purse(4, 5)) == 5
+        assert "disk is full" in list(gateways.problems())[-1]
+
+
+async def test_a_gateway_cut_off_from_the_controller_stops_spending_at_midnight(
+    settings, monkeypatch
+):
+    async def send(report):
+        if report.phase is not Phase.STARTING:
+            raise WarmfleetError("No answer.")
+        return await gateways.answer(report)
+
+    monkeypatch.setattr("time.time", lambda: 9 * DAY_S - 0.5)
+    with closing(Store(settings.state_dir)) as store:
+        gateways, gateway = Gateways(settings, store), Gateway(settings)
+        allowance = gateway.pools["chat", "default"].dispatcher.allowance
+        empty = Assignment(replicas=(), allowance=allowance, weight=1, ready_in_s=1)
+        gateways.pools["chat", "default"].assignment = empty
+        uplink = Uplink(gateway, Address("127.0.0.1", 0), send)
+        await uplink.start()
+        granted = gateway.overflow["hosted"].ceiling
+        await asyncio.sleep(0.6)
+        assert (granted, gateway.overflow["hosted"].ceiling) == (5, 0)
+        await uplink.close(0)
