@@ -13,7 +13,9 @@ from warmfleet.core.shares import PoolUse, RateLease, Seat, SlotLease, fair_part
 
 TURN_S = 0.2
 FLOOD = 10_000
-ALLOWANCE = Allowance(0.03, 1e-4, 3e-4, 1e-7, 4, 2048, 100_000, deadline_s=3, ramp_s=0, burst_s=1)
+ALLOWANCE = Allowance(
+    0.03, 1e-4, 3e-4, 1e-7, 4, 2048, 100_000, deadline_s=3, ramp_s=0, burst_s=1, usual_work_s=0.2
+)
 
 
 class Gateway:

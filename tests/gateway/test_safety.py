@@ -111,7 +111,7 @@ async def test_s24_an_image_costs_its_allowance_however_it_is_sent(rig):
 
 async def test_reported_usage_corrects_the_estimate(rig):
     await rig.start([whole({"usage": usage(4000, 7)})])
-    for _ in range(10):
+    for _ in range(20):
         await rig.ask("/v1/completions", prompt="x" * 4000)
     rig.route_to()
     await rig.ask("/v1/completions", prompt="x" * 8000)

@@ -1,7 +1,7 @@
 """What a gateway may put on one replica. The controller works it out, and the gateway obeys it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _PACE_USED = 0.85  # of the time that the objective gives an answer; the rest ab
 _ABOVE_CAPACITY = 1.1
 _SHORT_ANSWERS, _LONG_ANSWERS = 0.05, 0.93  # quantiles
 _RAMP_TICKS = 2
-_USUAL_OUTPUT_TOKENS = 200.0
+_USUAL_PROMPT_TOKENS, _USUAL_OUTPUT_TOKENS = 1000.0, 200.0
 # Too fast to hold any request back, but in the usual proportions, so that work can be compared.
 _UNTIMED_S = 1e-9, 1e-9, 1e-8, 0.0
 
@@ -26,6 +26,7 @@ class Allowance(Profile):
     deadline_s: float  # for a first token, where the request's class sets none
     ramp_s: float  # from being ready to taking a full load
     burst_s: float  # the prompt work that may be sent ahead of the pace
+    usual_work_s: float  # of a mean request
     step_limit_s: float = math.inf  # the longest mean step that keeps the objective's pace
     work_per_s: float = 1.0  # what a replica gets through when it is kept full
     output_tokens: float = _USUAL_OUTPUT_TOKENS  # of a mean request, until a tenant's are known
@@ -37,20 +38,20 @@ def allowance_for(
 ) -> Allowance:
     """`limits` are a profile's three. Until steps have been timed, only they hold requests back."""
     timed = capacity.profile if capacity else pool.profile
-    _, per_prompt_token_s, *_ = coefficients_s = timed.coefficients_s if timed else _UNTIMED_S
-    _, max_batch_tokens, _ = limits
+    profile = Profile(*(timed.coefficients_s if timed else _UNTIMED_S), *limits)
     allowance = Allowance(
-        *coefficients_s,
-        *limits,
+        *astuple(profile),
         deadline_s=pool.objective.first_token_s,
         ramp_s=_RAMP_TICKS * pool.tick_s,
-        burst_s=per_prompt_token_s * max_batch_tokens,
+        burst_s=profile.per_prompt_token_s * profile.max_batch_tokens,
+        usual_work_s=profile.work_s(_USUAL_PROMPT_TOKENS, _USUAL_OUTPUT_TOKENS),
     )
     if not capacity:  # without lengths, nothing says whether the pace can be kept at all
         return allowance
     outputs = capacity.mix.outputs
     allowance = replace(
         allowance,
+        usual_work_s=capacity.work_s,
         work_per_s=capacity.saturation_load,
         output_tokens=outputs.mean,
         written_share=outputs.mean_square / (2 * outputs.mean**2),

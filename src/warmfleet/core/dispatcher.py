@@ -99,7 +99,8 @@ class Dispatcher(Generic[_Request]):
     def offer(self, request: _Request, now_s: float) -> None:
         lane = request.lane
         if not lane.waiting:
-            lanes.catch_up(lane, self._clocks_s.get(lane.priority, 0.0))
+            clock_s = self._clocks_s.get(lane.priority, 0.0)
+            lanes.catch_up(lane, clock_s, self.allowance.usual_work_s)
             if not self._queues and self._send(request, now_s):
                 return
             self._queues[lane] = []
@@ -184,10 +185,11 @@ class Dispatcher(Generic[_Request]):
             cached = [cached_tokens(each.prefixes.match(blocks), *sizes) for each in targets]
         if adapter or request.avoids:
             penalties_s = [_penalty_s(request, each) for each in targets]
-        index, self.wake_s = routing.choose(
+        index, wake_s = routing.choose(
             self.allowance, request, targets, cached, penalties_s, count, self._turn, now_s
         )
         if index == routing.NO_REPLICA:
+            self.wake_s = wake_s
             return False
 
         self._turn += 1

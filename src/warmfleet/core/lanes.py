@@ -13,6 +13,7 @@ from warmfleet.core.tickets import Ticket
 _RATE_MEMORY_S = 10.0
 _RATE_PRIOR_S = 1.0  # the fleet's own rate counts as this much experience
 _OUTPUT_MEMORY = 256  # requests
+_SAVED_REQUESTS = 12
 _PLANNED_WAIT = 0.9  # of a request's patience, so that few are accepted only to expire
 _PRESSED_WAIT = 0.3  # of its patience
 
@@ -76,9 +77,13 @@ def yields_before(lane: Lane, other: Lane) -> bool:
     return lane.queued_s / lane.weight > other.queued_s / other.weight
 
 
-def catch_up(lane: Lane, clock_s: float) -> None:
-    """A lane saves no credit while it is idle. `clock_s` is the last served of its priority."""
-    lane.virtual_s = max(lane.virtual_s, clock_s)
+def catch_up(lane: Lane, clock_s: float, usual_work_s: float) -> None:
+    """`clock_s` is the virtual time last served at its priority.
+
+    An idle lane saves a little credit, so that a quiet tenant's burst need not alternate with a
+    flood. With more, it could save up for a flood of its own.
+    """
+    lane.virtual_s = max(lane.virtual_s, clock_s - _SAVED_REQUESTS * usual_work_s / lane.weight)
 
 
 def charge(lane: Lane, work_s: float) -> None:
@@ -88,6 +93,7 @@ def charge(lane: Lane, work_s: float) -> None:
 
 def note_joined(lane: Lane, ticket: Ticket, now_s: float) -> None:
     _note_time(lane, now_s)
+    ticket.pressure = lane.backed_up_s / _RATE_MEMORY_S
     lane.waiting += 1
     lane.queued_s += ticket.work_s
 

@@ -21,7 +21,8 @@ from warmfleet.core.tickets import Ticket
 
 NO_REPLICA = -1
 _UNREAD_STEPS = 1.5  # the prompts of the current step, and a start on the next
-_KV_USED = 0.93  # answers are of uneven length, and a full cache evicts
+_KV_USED = 0.97  # answers are of uneven length, and a full cache evicts
+_KEPT_FROM_A_FLOOD = 0.5  # of the burst; a flood keeps its pace, and others find room at once
 _FIRST_SLOTS = 1 / 8
 _LEAST_READING = 0.02
 
@@ -127,7 +128,8 @@ def room_at_s(allowance: Allowance, load: Load, ticket: Ticket, cached_tokens: i
         return math.inf
     opened = ((load.sequences + 1) / slots - _FIRST_SLOTS) / (1 - _FIRST_SLOTS)
     saved_s = allowance.per_prompt_token_s * cached_tokens / load.share
-    paid_s = (load.debt_s - allowance.burst_s - saved_s) / _reading_share(allowance, load)
+    burst_s = allowance.burst_s * (1 - _KEPT_FROM_A_FLOOD * ticket.pressure)
+    paid_s = (load.debt_s - burst_s - saved_s) / _reading_share(allowance, load)
     return max(load.ready_s + opened * allowance.ramp_s, load.debt_at_s + paid_s)
 
 

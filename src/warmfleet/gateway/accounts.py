@@ -16,10 +16,12 @@ OVERFLOW_REST_S = 5.0
 class Account:
     bucket: rates.TokenBucket
     asked_tokens: float = 0.0  # since the start, refused or not: shares of the rate follow this
+    unposted_tokens: float = 0.0  # spent since the other gateways were last told
     used_tokens: int = 0
     outcomes: Counter[tuple[str, str]] = field(default_factory=Counter)  # by class and outcome
 
     def spend(self, tokens: float) -> None:
+        self.unposted_tokens += tokens
         rates.spend(self.bucket, tokens, monotonic())
 
 

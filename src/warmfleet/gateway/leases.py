@@ -94,15 +94,6 @@ class _Board:
     others: list[_Post]
 
 
-@dataclass(slots=True, eq=False)
-class _MeteredAccount(Account):
-    unposted_tokens: float = 0.0
-
-    def spend(self, tokens: float) -> None:
-        self.unposted_tokens += tokens
-        Account.spend(self, tokens)
-
-
 class Leases:
     """Keeps this gateway's shares of `pools` and `accounts` up to date, from `start` to `close`.
 
@@ -114,7 +105,7 @@ class Leases:
         settings: ValkeySettings,
         workers: int,
         pools: Mapping[tuple[str, str], GatewayPool],
-        accounts: dict[str, Account],
+        accounts: Mapping[str, Account],
     ) -> None:
         """Reads the password, and raises InputError if it is missing."""
         self.problem: str | None = None
@@ -213,13 +204,12 @@ class Leases:
 class _Tenants:
     """Joins the buckets of the tenants that have a limit to a `RateLease`."""
 
-    def __init__(self, accounts: dict[str, Account], seat: Seat) -> None:
+    def __init__(self, accounts: Mapping[str, Account], seat: Seat) -> None:
         self._accounts = {
-            name: _MeteredAccount(account.bucket)
+            name: account
             for name, account in sorted(accounts.items())
             if account.bucket.tokens_per_s < math.inf
         }
-        accounts.update(self._accounts)
         self.digest = _digest(*self._accounts)
         self.floors_s: dict[str, float] = {}  # debts that Valkey may not know of
         self._rates = np.array([each.bucket.tokens_per_s for each in self._accounts.values()])

@@ -76,7 +76,7 @@ def offer(dispatcher: Dispatcher, index: int, now_s: float) -> None:
     lane = dispatcher.lanes[ticket.lane]
     ticket.position = NONE
     if not lane.waiting:
-        lanes.catch_up(lane, dispatcher.clocks_s[lane.clock])
+        lanes.catch_up(lane, dispatcher.clocks_s[lane.clock], dispatcher.allowances[0].usual_work_s)
         if not queue.waiting and _send(dispatcher, ticket, now_s):
             _decide(queue, dispatcher.tickets, index)
             return
