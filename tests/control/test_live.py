@@ -65,7 +65,8 @@ def stream(url, tokens):
 
 
 def test_models_scale_apart_under_load_and_come_back_without_losing_a_request(live):
-    live.configure({"chat": emulated("chat"), "org/quiet": emulated("org/quiet")})
+    patient = {"default": {"deadline": "60s"}}  # or the excess is shed until replicas have started
+    live.configure({"chat": emulated("chat"), "org/quiet": emulated("org/quiet")}, classes=patient)
     live.start()
     live.wait_until(lambda models: all(is_settled(model, 1) for model in models.values()))
     with load(live, rate=1) as trickle:

@@ -150,6 +150,7 @@ def test_s11_s12_scale_in_takes_the_idle_replica_first_and_cuts_no_stream(live, 
     streams = []
     while not all(each["in_flight"] for each in replicas(live, "ready")) or len(streams) < 3:
         streams.append(open_stream(live.gateway, 250))
+        assert streams[-1].status == 200 and len(streams) < 30
         time.sleep(0.15)
     pin(live, 2)
     live.wait_until(lambda models: models["chat"]["draining"])
