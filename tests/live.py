@@ -100,6 +100,10 @@ class Live:
     def pool(self, model):
         return self.models()[model]["pools"]["default"]
 
+    def outcomes(self, model):
+        counts = self.pool(model)["requests"]["outcomes"]
+        return {outcome: count for outcome, count in counts.items() if count}
+
     def wait_until(self, condition, timeout_s=60):
         deadline_s, models = time.monotonic() + timeout_s, None
         while time.monotonic() < deadline_s and self.process.poll() is None:

@@ -1,6 +1,8 @@
 # Real llama.cpp servers on this machine's CPUs, one thread each. See README.md beside this file.
 listen: 127.0.0.1:9090
-gateway: {listen: 127.0.0.1:8080}
+gateway:
+  listen: 127.0.0.1:8080
+  classes: {default: {deadline: 1m}} # these clients would rather wait than be refused
 tick: 2s
 models:
   smol:

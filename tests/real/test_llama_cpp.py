@@ -1,6 +1,5 @@
 """The example in examples/llama-cpp, as a user would run it."""
 
-import os
 import re
 import subprocess
 import sys
@@ -8,21 +7,10 @@ import time
 from pathlib import Path
 
 import pytest
-import yaml
-
-from tests.live import get
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
 
-ROOT = Path(__file__).parents[2]
-EXAMPLE = ROOT / "examples/llama-cpp"
-
-
-@pytest.fixture
-def example():
-    if not (ROOT / ".testbed/smol-q8.gguf").exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("no llama.cpp; run `make test-real`")
-    return yaml.safe_load((EXAMPLE / "fleet.yaml").read_text().replace("../..", str(ROOT)))
+EXAMPLE = Path(__file__).parents[2] / "examples/llama-cpp"
 
 
 def load(live, clients, seconds):
@@ -41,9 +29,10 @@ def sizes(models):
     return tuple(models["smol"][key] for key in ("desired", "ready", "starting", "draining"))
 
 
-def test_it_scales_up_from_one_and_back_without_a_failed_or_cut_request(live, example):
+def test_it_scales_up_from_one_and_back_without_a_failed_or_cut_request(live, llama_example):
+    example = llama_example
     assert not {"profile", "schedules"} & example["models"]["smol"].keys()
-    live.configure(example["models"], example["tick"])
+    live.configure(example["models"], example["tick"], classes=example["gateway"]["classes"])
     live.start()
     live.wait_until(lambda models: sizes(models) == (1, 1, 0, 0))
 
@@ -60,10 +49,7 @@ def test_it_scales_up_from_one_and_back_without_a_failed_or_cut_request(live, ex
         time.sleep(2)
     assert len(live.engine_pids()) == 1
 
-    outcomes = re.findall(
-        r'requests_total\{.*outcome="(\w+)"\} ([\d.]+)', get(f"{live.url}/metrics")
-    )
-    counted = {outcome: float(count) for outcome, count in outcomes if float(count)}
+    counted = live.outcomes("smol")
     assert counted.keys() <= {"met", "late"}
     assert sum(counted.values()) == served > 20
     assert live.stop() == 0
