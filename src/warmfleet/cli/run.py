@@ -37,6 +37,7 @@ def run(
 def run_until_signalled(serve: Callable[["Event", "Event"], Awaitable[None]]) -> None:
     """The first signal sets the first event, to drain, and the next one the second, to cut."""
     import asyncio
+    import gc
     import logging
     import resource
 
@@ -47,6 +48,10 @@ def run_until_signalled(serve: Callable[["Event", "Event"], Awaitable[None]]) ->
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # macOS refuses its own "unlimited"
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    # Requests leave next to no cycles, and each search for them stalls every stream.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
     async def main() -> None:
         stop, hurry = asyncio.Event(), asyncio.Event()

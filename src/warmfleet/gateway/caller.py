@@ -54,7 +54,7 @@ class Caller:
         """OpenAI's clients number their retries, which are not more demand."""
         return self.request.headers.get("X-Stainless-Retry-Count", "0") != "0"
 
-    @property
-    def target(self) -> bytes:
-        """The path and query, as the client wrote them."""
-        return self.request.rel_url.raw_path_qs.encode(errors="surrogateescape")
+    def target(self, route: str) -> bytes:
+        """With the query as the client wrote it."""
+        _, mark, query = self.request.raw_path.partition("?")
+        return (route + mark + query).encode(errors="surrogateescape")

@@ -1,7 +1,8 @@
 """One request on one connection to an upstream, and the reply on its way to the client.
 
 The handler's task wakes twice at most: to send a stream's head, and at the end. In between, each
-piece goes from the replica's socket to the client's inside one callback.
+piece goes from the replica's socket to the client's inside one callback, and a plain token does not
+even meet the HTTP parser.
 """
 
 import asyncio
@@ -24,6 +25,8 @@ STALL_TIMEOUT_S = 60.0
 WHOLE_REPLY_TIMEOUT_S = 3600.0
 MAX_REPLY_BYTES = 256 * 2**20
 MAX_UNSENT_BYTES = 2**16  # where the event loop, too, starts to hold a writer back
+_TOKENS_A_LOOK = 16  # at the size of the unsent bytes
+_UNREPORTED = Tally(())
 
 
 class Exchange:
@@ -38,20 +41,18 @@ class Exchange:
         added_headers: dict[str, str],
     ) -> None:
         self.on_begun: Callable[[], None] | None = None  # a stream's prompt has been read
-        self.token_gaps_s: Tally | None = None
+        self.token_gaps_s = _UNREPORTED
 
         self.reply = Reply()
         self.status = 0  # until the replica sends one
         self.error: ApiError | None = None  # why the gateway had to end it
         self.unheard = False  # the connection ended before any byte of a reply
-        self.last_data_s = -math.inf
 
         self._request = request
         self._call = call
         self._started_s = arrived_s  # moves on by the time a slow client holds the stream up
         self._pass_headers, self._added_headers = pass_headers, added_headers
         self._sent_s = self._heard_s = monotonic()
-        self._token_s: float | None = None  # when the last one came
         self._connection: Connection | None = None
         self._headers: headers.Headers = ()
         self._events: EventReader | None = None
@@ -59,12 +60,16 @@ class Exchange:
         self._client: asyncio.Transport | None = None  # set once that head is sent
         self._chunked = request.version >= HttpVersion11
         self._catching_up: asyncio.Task[None] | None = None
-        self._changed = asyncio.Event()
+        self._changed: asyncio.Future[None]
 
     @property
     def elapsed_s(self) -> float:
         """Since arrival, without the time spent waiting for the client to read."""
         return (self._heard_s if self._catching_up else monotonic()) - self._started_s
+
+    @property
+    def last_data_s(self) -> float:
+        return self._heard_s if self._heard_s > self._sent_s else -math.inf
 
     def silent_s(self, now_s: float) -> float:
         return 0.0 if self._catching_up else now_s - self._heard_s
@@ -80,9 +85,10 @@ class Exchange:
 
     async def run(self, connection: Connection, message: bytes) -> web.StreamResponse:
         self._connection = connection
+        self._changed = connection.loop.create_future()
         try:
             connection.send(message, self)
-            await self._changed.wait()
+            await self._changed
             if self._events is not None:
                 return await self._stream()
         finally:
@@ -125,28 +131,47 @@ class Exchange:
             call = self._call
             choices = call.choices * call.prompt.sequences
             self._events = EventReader(self.reply, choices=choices, hides_usage=call.hides_usage)
-            self._changed.set()
+            self._wake()
 
-    def on_data(self, data: bytes) -> None:
-        self.last_data_s = self._heard_s = now_s = monotonic()
-        if self._events is None:
+    def on_data(self, data: bytes, is_last: bool) -> None:
+        before_s, self._heard_s = self._heard_s, monotonic()
+        events, reply = self._events, self.reply
+        if events is None:
             self._held += data
             if len(self._held) > MAX_REPLY_BYTES:
                 self.cut(ApiError(502, "reply_too_large", "The replica's reply is too large."))
             return
-        reply = self.reply
+        if is_last:
+            self._client = None  # the rest goes in one write with the end of the body
         tokens_before = reply.token_events
-        if passed := self._events.feed(data, now_s - self._started_s):
+        if passed := events.feed(data, self._heard_s - self._started_s):
             self._pass_on(passed)
-        elif self._events.overfull:
+        elif events.overfull:
             self.cut(ApiError(502, "reply_too_large", "An event of the stream is too large."))
-        if reply.token_events > tokens_before:
-            if self._token_s is not None and self.token_gaps_s:
-                self.token_gaps_s.observe(now_s - self._token_s)
-            self._token_s = now_s
+        if 0 < tokens_before < reply.token_events:
+            self.token_gaps_s.observe(self._heard_s - before_s)
         if self.on_begun and reply.has_begun:
             on_begun, self.on_begun = self.on_begun, None
             on_begun()
+        if self._connection is not None:
+            is_cruising = events.is_cruising and self._chunked and self._client is not None
+            self._connection.on_whole_chunk = self._pass_token if is_cruising else None
+
+    def _pass_token(self, chunk: bytes) -> bool:
+        """The path of nearly every token. The engine's framing is as good as the gateway's own."""
+        client, events, reply = self._client, self._events, self.reply
+        assert client and events
+        is_one_event = chunk.find(b"\n\n") == len(chunk) - 4 and chunk[-2:] == b"\r\n"
+        if not is_one_event or events.find_notable(chunk) or client.is_closing():
+            return False
+        client.write(chunk)
+        now_s = monotonic()
+        self.token_gaps_s.observe(now_s - self._heard_s)
+        self._heard_s = now_s
+        reply.token_events += 1
+        if not reply.token_events % _TOKENS_A_LOOK:
+            self._mind_the_client(client)
+        return True
 
     def on_end(self, complete: bool) -> None:
         self.unheard = self._connection is not None and not self._connection.heard
@@ -165,7 +190,11 @@ class Exchange:
         elif error and not self._events.closed:
             self.error = error
             self._pass_on(error.as_event(self._call.route, self._events.events))
-        self._changed.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self._changed.done():
+            self._changed.set_result(None)
 
     def _hang_up(self) -> None:
         if self._connection is not None:
@@ -183,12 +212,15 @@ class Exchange:
             await response.prepare(self._request)
         except ConnectionError:
             return response
-        self._client = self._request.transport
-        self._pass_on(bytes(self._held))
-        self._held.clear()
         if self._connection is not None:
-            self._changed.clear()
-            await self._changed.wait()
+            self._client, held = self._request.transport, bytes(self._held)
+            self._held.clear()
+            self._pass_on(held)
+            self._changed = self._connection.loop.create_future()
+            await self._changed
+        if self._held:
+            with contextlib.suppress(ConnectionError):
+                await response.write_eof(bytes(self._held))
         return response
 
     def _pass_on(self, data: bytes) -> None:
@@ -198,11 +230,11 @@ class Exchange:
         elif data and not client.is_closing():
             # Past aiohttp's writer, whose coroutine would cost a task switch for every piece.
             client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
-            if client.get_write_buffer_size() > MAX_UNSENT_BYTES:
-                self._hold_back()
+            self._mind_the_client(client)
 
-    def _hold_back(self) -> None:
-        if self._connection is not None and self._catching_up is None:
+    def _mind_the_client(self, client: asyncio.Transport) -> None:
+        is_behind = client.get_write_buffer_size() > MAX_UNSENT_BYTES
+        if is_behind and self._connection is not None and self._catching_up is None:
             self._connection.transport.pause_reading()
             self._catching_up = asyncio.create_task(self._resume_when_read())
 
@@ -211,7 +243,7 @@ class Exchange:
             await self._request.writer.drain()
         now_s = monotonic()
         self._started_s += now_s - self._heard_s
-        self._heard_s, self._token_s = now_s, None
+        self._heard_s = now_s
         self._catching_up = None
         if self._connection is not None:
             self._connection.transport.resume_reading()

@@ -35,7 +35,7 @@ class _Probe:
     def on_head(self, status: int, received: headers.Headers) -> None:
         self.is_good = not blames_upstream(status)
 
-    def on_data(self, data: bytes) -> None:
+    def on_data(self, data: bytes, is_last: bool) -> None:
         """What the token is does not matter."""
 
     def on_end(self, complete: bool) -> None:

@@ -94,21 +94,30 @@ class EventReader:
 
     def __init__(self, reply: Reply, *, choices: int, hides_usage: bool) -> None:
         self.closed = False  # the engine has sent its last event
-        self.events = 0
+        self._other_events = 0
         self._reply = reply
         self._choices = choices
         self._hides_usage = hides_usage
         self._partial = bytearray()
-        self._find_notable = _find_anything
+        self.find_notable = _find_anything
 
     @property
     def overfull(self) -> bool:
         return len(self._partial) > MAX_EVENT_BYTES
 
+    @property
+    def events(self) -> int:
+        return self._other_events + self._reply.token_events
+
+    @property
+    def is_cruising(self) -> bool:
+        """Whether a whole event in which `find_notable` finds nothing is just one more token."""
+        return self._reply.first_token_s is not None and not self._partial
+
     def feed(self, data: bytes, elapsed_s: float) -> bytes:
         """The bytes to pass on to the client; empty until an event is whole."""
         if not self._partial and data.endswith(_EVENT_ENDS) and self._is_plain(data):
-            self._count_tokens(data.count(b"\n\n") or data.count(b"\n\r\n"))
+            self._reply.token_events += data.count(b"\n\n") or data.count(b"\n\r\n")
             return data
 
         partial = self._partial
@@ -127,17 +136,13 @@ class EventReader:
         return rest if self.closed else b""
 
     def _is_plain(self, data: bytes) -> bool:
-        return not self._find_notable(data) and b"[DONE]" not in data
-
-    def _count_tokens(self, events: int) -> None:
-        self.events += events
-        self._reply.token_events += events
+        return not self.find_notable(data) and b"[DONE]" not in data
 
     def _read_event(self, event: bytes, elapsed_s: float) -> bytes:
         if self._is_plain(event):
-            self._count_tokens(1)
+            self._reply.token_events += 1
             return event
-        self.events += 1
+        self._other_events += 1
         reply = self._reply
         data = b"\n".join([line[5:] for line in event.splitlines() if line.startswith(b"data:")])
         message = _parse(data)
@@ -173,12 +178,13 @@ class EventReader:
         reply = self._reply
         reply.has_begun = reply.has_begun or _shows_a_start(message)
         reply.token_events += thinks or answers
+        self._other_events -= thinks or answers
         if (thinks or answers) and reply.first_token_s is None:
             reply.first_token_s = elapsed_s
-            self._find_notable = _find_answer_or_ending
+            self.find_notable = _find_answer_or_ending
         if answers and reply.first_answer_s is None:
             reply.first_answer_s = elapsed_s
-            self._find_notable = _find_ending
+            self.find_notable = _find_ending
 
 
 def _parse(data: bytes | bytearray) -> _Message | None:

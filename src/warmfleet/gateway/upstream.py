@@ -4,6 +4,7 @@ import asyncio
 import functools
 import ssl
 import time
+from collections.abc import Callable
 from typing import Protocol, cast
 from urllib.parse import quote, urlsplit
 
@@ -17,11 +18,14 @@ MAX_IDLE_CONNECTIONS = 4  # each holds one of llama.cpp's few HTTP threads
 SURPLUS_GRACE_S = 0.05  # replies end in batches, and the next requests are about to come
 MAX_HEAD_BYTES = 2**16
 
+# How a read of each length starts if it is exactly one chunk, of about one token's size.
+_SIZE_LINES = {len(b"%x\r\n\r\n" % size) + size: b"%x\r\n" % size for size in range(32, 1024)}
+
 
 class Receiver(Protocol):
     def on_head(self, status: int, headers: Headers) -> None: ...
 
-    def on_data(self, data: bytes) -> None: ...
+    def on_data(self, data: bytes, is_last: bool) -> None: ...
 
     def on_end(self, complete: bool) -> None:
         """The last call. From here on the connection is no longer the receiver's."""
@@ -104,8 +108,12 @@ class Connection(asyncio.Protocol):
     """Carries one request at a time, and goes back to its endpoint after a complete reply."""
 
     transport: asyncio.Transport
+    # A receiver may set this to be offered whole chunks, framing and all, ahead of the parser. It
+    # returns whether it took the chunk, and must then have checked that it ends in CRLF.
+    on_whole_chunk: Callable[[bytes], bool] | None
 
     def __init__(self, endpoint: Endpoint) -> None:
+        self.loop = asyncio.get_running_loop()  # asking each time costs a system call
         self._endpoint = endpoint
         self._receiver: Receiver | None = None
         self._body_parts: list[bytes] = []
@@ -118,7 +126,8 @@ class Connection(asyncio.Protocol):
         self._headers: list[tuple[bytes, bytes]] = []
         self._head_bytes = 0
         self._status = 0
-        self._in_body = self._complete = self._reusable = False
+        self._in_body = self._complete = self._reusable = self._is_between_chunks = False
+        self.on_whole_chunk = None
 
     def send(self, request: bytes, receiver: Receiver) -> None:
         self._await_reply()
@@ -130,7 +139,7 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         """Hang up, which makes an engine drop the request. The receiver hears nothing more."""
-        self._receiver = None
+        self._receiver = self.on_whole_chunk = None
         self._endpoint.forget(self)
         self.transport.abort()
 
@@ -140,15 +149,20 @@ class Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        if (take := self.on_whole_chunk) and self._is_between_chunks:
+            size_line = _SIZE_LINES.get(len(data))
+            if size_line and data.startswith(size_line) and take(data):
+                return
         receiver = self._receiver
         if receiver is None or self._parser is None:
             self.close()
             return
-        garbled = False
+        garbled = self._is_between_chunks = False
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             garbled = True
+        self._is_between_chunks &= data.endswith(b"\n")  # not part of the next size line
 
         if not self._in_body:
             self.heard = True
@@ -161,13 +175,13 @@ class Connection(asyncio.Protocol):
         if parts := self._body_parts:
             body = b"".join(parts)
             parts.clear()
-            receiver.on_data(body)
+            receiver.on_data(body, self._complete)
         if (self._complete or garbled) and self._receiver is receiver:
             self._finish(receiver, garbled)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._endpoint.forget(self)
-        receiver, self._receiver = self._receiver, None
+        receiver, self._receiver, self.on_whole_chunk = self._receiver, None, None
         self._parser = None  # it points back here, and a cycle would wait for the collector
         if receiver is not None:
             framed = value_of(b"content-length", self._headers) or value_of(
@@ -178,7 +192,7 @@ class Connection(asyncio.Protocol):
     def _finish(self, receiver: Receiver, garbled: bool) -> None:
         # An engine may answer before it has read the request, whose rest would spoil the next.
         if self._reusable and not garbled and not self.transport.get_write_buffer_size():
-            self._receiver = None
+            self._receiver = self.on_whole_chunk = None
             self.transport.resume_reading()
             self._endpoint.keep(self)
         else:
@@ -200,6 +214,12 @@ class Connection(asyncio.Protocol):
         assert self._parser is not None
         if (status := self._parser.get_status_code()) >= 200:  # 1xx precedes the real reply
             self._status = status
+
+    def on_chunk_header(self) -> None:
+        self._is_between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._is_between_chunks = True
 
     def on_message_complete(self) -> None:
         assert self._parser is not None

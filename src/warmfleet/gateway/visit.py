@@ -157,7 +157,7 @@ class Visit:
             self.queue_s = waiter.sent_s - self._now_s
             self.pool.ledger.queue_s.observe(self.queue_s)
         lines = headers.for_replica(caller.request.raw_headers)
-        message = replica.endpoint.request(caller.target, lines, call.body)
+        message = replica.endpoint.request(caller.target(call.route), lines, call.body)
         try:
             response = await caller.send(replica.endpoint, message, self._new_exchange)
         except OSError as error:
@@ -172,8 +172,8 @@ class Visit:
                 self.exchange = caller.exchange = None
                 return None
             if exchange.status in KEY_STATUSES:  # passed on, it would blame the client's key
-                message = "The replica refused the gateway's own key."
-                return ApiError(502, "replica_key_refused", message).as_response()
+                why = "The replica refused the gateway's own key."
+                return ApiError(502, "replica_key_refused", why).as_response()
         return response
 
     def _new_exchange(self) -> Exchange:
