@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import random
 import ssl
 import subprocess
+from itertools import accumulate, pairwise
 
 import pytest
 
@@ -37,7 +39,7 @@ def error_code_after(sent, body):
 
 async def test_requests_go_to_the_least_loaded_and_outlive_their_replicas_place(rig):
     go_on = asyncio.Event()
-    a, b = await rig.start(*[[STREAM_HEAD, go_on, *FULL_STREAM[1:]]] * 2)
+    a, b = await rig.start(*[[*FULL_STREAM[:2], go_on, *FULL_STREAM[2:]]] * 2)
     rig.route_to(a=a.url)
     responses = [await rig.post(stream=True) for _ in range(3)]
     rig.route_to(a=a.url, b=b.url)
@@ -177,10 +179,35 @@ async def test_a_broken_reply_in_one_piece_is_an_error_status(rig, script, statu
     assert rig.outcomes == {"failed": 1}
 
 
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+@pytest.mark.parametrize("seed", range(6))
+async def test_s20_the_bytes_are_the_same_however_chunks_meet_reads(rig, seed, version):
+    chance = random.Random(seed)
+    # One token holds what looks like a whole chunk, to be split off from its own.
+    mimic = b": " + chunk(b": " + b"x" * 40 + b"\n\n")
+    pieces = [*[TOKEN] * 6, TOKEN * 2, TOKEN[:30], TOKEN[30:], mimic + TOKEN, *[TOKEN] * 6]
+    wire = b"".join(map(chunk, [*pieces, delta("stop"), DONE])) + END
+    ends = list(accumulate(map(len, map(chunk, pieces))))
+    inner = wire.index(mimic) + 2
+    cuts = {*chance.sample(ends, 12), *chance.sample(range(len(wire)), 3)}
+    cuts = sorted(cuts | {0, inner, inner + len(mimic) - 2, len(wire)})
+    reads = [step for start, end in pairwise(cuts) for step in (wire[start:end], 0.002)]
+    await rig.start([STREAM_HEAD, *reads])
+    if version == "1.1":
+        _, body = await rig.ask(stream=True)
+    else:
+        reader, writer = await rig.send_raw(version, stream=True)
+        body = (await reader.read()).split(b"\r\n\r\n", 1)[1]
+        writer.close()
+    assert body == b"".join([*pieces, delta("stop"), DONE])
+    await until(lambda: rig.outcomes == {"met": 1})
+
+
 async def test_an_endless_event_is_cut(rig, monkeypatch):
     monkeypatch.setattr(replies, "MAX_EVENT_BYTES", 1000)
     await rig.start([STREAM_HEAD, chunk(b"data: " + b"x" * 2000), WAIT_FOR_HANG_UP])
-    assert error_code_after(b"", (await rig.ask(stream=True))[1]) == "reply_too_large"
+    status, body = await rig.ask(stream=True)
+    assert (status, error_code_after(b"", body)) == (502, "reply_too_large")
 
 
 @pytest.mark.parametrize(

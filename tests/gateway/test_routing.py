@@ -102,9 +102,10 @@ async def test_s30_a_silent_replica_is_ejected_only_if_it_ignores_a_probe(
         return [ANSWER] if is_probe(request) and not is_stalled else [STREAM_HEAD, WAIT_FOR_HANG_UP]
 
     silent, _ = await rig.start(script, STREAM)
-    async with rig.post(stream=True):
-        await until(lambda: len(silent.requests) >= 3)
-        assert rig.pool.report(0).ejected == (("a",) if is_stalled else ())
+    _, writer = await rig.send_raw(stream=True)
+    await until(lambda: len(silent.requests) >= 3)
+    assert rig.pool.report(0).ejected == (("a",) if is_stalled else ())
+    writer.close()
 
 
 @pytest.mark.parametrize("status", [429, 503])

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
+
 
 @dataclass(frozen=True, slots=True)
 class Histogram:
@@ -21,7 +23,7 @@ class Histogram:
 
 
 class Tally:
-    """A histogram that is being filled. It takes no lock, since one may be fed for every token."""
+    """A histogram that is being filled. It takes no lock, since every request feeds several."""
 
     def __init__(self, edges: Sequence[float]) -> None:
         self._edges = tuple(edges)
@@ -31,6 +33,12 @@ class Tally:
     def observe(self, value: float) -> None:
         self._counts[bisect_left(self._edges, value)] += 1
         self._total += value
+
+    def observe_all(self, values: Sequence[float]) -> None:
+        if values:
+            for bucket, count in enumerate(np.bincount(np.searchsorted(self._edges, values))):
+                self._counts[bucket] += int(count)
+            self._total += float(np.sum(values))
 
     def histogram(self) -> Histogram:
         *at_most, count = accumulate(self._counts)

@@ -1,8 +1,8 @@
 """One request on one connection to an upstream, and the reply on its way to the client.
 
-The handler's task wakes twice at most: to send a stream's head, and at the end. In between, each
-piece goes from the replica's socket to the client's inside one callback, and a plain token does not
-even meet the HTTP parser.
+The handler's task wakes twice at most: to send a stream's head with its first event, and at the
+end. In between, each piece goes from the replica's socket to the client's inside one callback, and
+a plain token does not even meet the HTTP parser.
 """
 
 import asyncio
@@ -13,7 +13,6 @@ from time import monotonic
 
 from aiohttp import HttpVersion11, web
 
-from warmfleet.core.samples import Tally
 from warmfleet.gateway import headers
 from warmfleet.gateway.api import ApiError
 from warmfleet.gateway.call import Call
@@ -26,7 +25,10 @@ WHOLE_REPLY_TIMEOUT_S = 3600.0
 MAX_REPLY_BYTES = 256 * 2**20
 MAX_UNSENT_BYTES = 2**16  # where the event loop, too, starts to hold a writer back
 _TOKENS_A_LOOK = 16  # at the size of the unsent bytes
-_UNREPORTED = Tally(())
+
+
+def _ignore(gap_s: float) -> None:
+    """An overflow endpoint's pace says nothing of the fleet."""
 
 
 class Exchange:
@@ -41,7 +43,7 @@ class Exchange:
         added_headers: dict[str, str],
     ) -> None:
         self.on_begun: Callable[[], None] | None = None  # a stream's prompt has been read
-        self.token_gaps_s = _UNREPORTED
+        self.on_token_gap: Callable[[float], None] = _ignore
 
         self.reply = Reply()
         self.status = 0  # until the replica sends one
@@ -56,6 +58,7 @@ class Exchange:
         self._connection: Connection | None = None
         self._headers: headers.Headers = ()
         self._events: EventReader | None = None
+        self._is_streaming = False  # until then, a failure can still have a status of its own
         self._held = bytearray()  # a reply in one piece, or a stream until its head is sent
         self._client: asyncio.Transport | None = None  # set once that head is sent
         self._chunked = request.version >= HttpVersion11
@@ -89,7 +92,7 @@ class Exchange:
         try:
             connection.send(message, self)
             await self._changed
-            if self._events is not None:
+            if self._is_streaming:
                 return await self._stream()
         finally:
             self._hang_up()
@@ -131,7 +134,6 @@ class Exchange:
             call = self._call
             choices = call.choices * call.prompt.sequences
             self._events = EventReader(self.reply, choices=choices, hides_usage=call.hides_usage)
-            self._wake()
 
     def on_data(self, data: bytes, is_last: bool) -> None:
         before_s, self._heard_s = self._heard_s, monotonic()
@@ -149,7 +151,7 @@ class Exchange:
         elif events.overfull:
             self.cut(ApiError(502, "reply_too_large", "An event of the stream is too large."))
         if 0 < tokens_before < reply.token_events:
-            self.token_gaps_s.observe(self._heard_s - before_s)
+            self.on_token_gap(self._heard_s - before_s)
         if self.on_begun and reply.has_begun:
             on_begun, self.on_begun = self.on_begun, None
             on_begun()
@@ -161,12 +163,14 @@ class Exchange:
         """The path of nearly every token. The engine's framing is as good as the gateway's own."""
         client, events, reply = self._client, self._events, self.reply
         assert client and events
-        is_one_event = chunk.find(b"\n\n") == len(chunk) - 4 and chunk[-2:] == b"\r\n"
-        if not is_one_event or events.find_notable(chunk) or client.is_closing():
+        if chunk.find(b"\n\n") != len(chunk) - 4 or events.find_notable(chunk):
             return False
-        client.write(chunk)
+        try:
+            client.write(chunk)
+        except RuntimeError:  # the client has just left
+            return False
         now_s = monotonic()
-        self.token_gaps_s.observe(now_s - self._heard_s)
+        self.on_token_gap(now_s - self._heard_s)
         self._heard_s = now_s
         reply.token_events += 1
         if not reply.token_events % _TOKENS_A_LOOK:
@@ -185,7 +189,7 @@ class Exchange:
             self._end(ApiError(502, "replica_failed", "The replica broke off its reply."))
 
     def _end(self, error: ApiError | None) -> None:
-        if self._events is None:
+        if self._events is None or not self._is_streaming:
             self.error = error
         elif error and not self._events.closed:
             self.error = error
@@ -227,6 +231,9 @@ class Exchange:
         client = self._client
         if client is None:
             self._held += data
+            if data and not self._is_streaming:
+                self._is_streaming = True
+                self._wake()
         elif data and not client.is_closing():
             # Past aiohttp's writer, whose coroutine would cost a task switch for every piece.
             client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)

@@ -2,6 +2,7 @@
 
 import enum
 import sys
+from array import array
 
 from warmfleet.core.buckets import LENGTH_EDGES, REQUEST_EDGES_S, TOKEN_GAP_EDGES_S, TTFT_EDGES_S
 from warmfleet.core.objective import Objective, is_met, time_per_output_token_s
@@ -47,8 +48,14 @@ class Ledger:
         self.first_answer_s = Tally(TTFT_EDGES_S)
         self.tpot_s = Tally(TOKEN_GAP_EDGES_S)
         self.ntpot_s = Tally(TOKEN_GAP_EDGES_S)
-        self.token_gap_s = Tally(TOKEN_GAP_EDGES_S)
+        self.new_gaps_s = array("d")  # between tokens; there are too many to tally one by one
+        self._gaps_s = Tally(TOKEN_GAP_EDGES_S)
         self.latency_s = Tally(REQUEST_EDGES_S)
+
+    def tally_gaps(self) -> Tally:
+        self._gaps_s.observe_all(self.new_gaps_s)
+        del self.new_gaps_s[:]
+        return self._gaps_s
 
     def note_turned_away(self, prompt_tokens: int) -> None:
         self._turned_away += 1

@@ -30,7 +30,7 @@ _HISTOGRAMS: dict[str, tuple[str, Callable[[Ledger], Tally]]] = {
     "first_answer": ("To the first that is not reasoning.", lambda each: each.first_answer_s),
     "tpot": ("Mean gap between a whole stream's tokens.", lambda each: each.tpot_s),
     "ntpot": ("A whole reply's time, divided by its tokens.", lambda each: each.ntpot_s),
-    "inter_token_latency": ("Each gap between a stream's tokens.", lambda each: each.token_gap_s),
+    "inter_token_latency": ("Each gap between a stream's tokens.", Ledger.tally_gaps),
     "latency": ("Time to the end of a whole reply.", lambda each: each.latency_s),
 }
 

@@ -79,6 +79,7 @@ _find_anything = re.compile(b"").search
 _find_answer_or_ending = re.compile(rb'"(?:%b|%b)' % (_ENDING, _ANSWER)).search
 _find_ending = re.compile(rb'"(?:%b)' % _ENDING).search
 _find_event_end = re.compile(rb"\n\r?\n").search
+_find_data = re.compile(rb"^data:(.*)", re.MULTILINE).findall
 _EVENT_ENDS = (b"\n\n", b"\n\r\n")
 
 
@@ -144,11 +145,11 @@ class EventReader:
             return event
         self._other_events += 1
         reply = self._reply
-        data = b"\n".join([line[5:] for line in event.splitlines() if line.startswith(b"data:")])
-        message = _parse(data)
-        if message is None:
-            self.closed |= data.strip() == b"[DONE]"
-        else:
+        data = b"\n".join(_find_data(event))
+        message = None
+        if data.strip() == b"[DONE]":
+            self.closed = True
+        elif message := _parse(data):
             self._note_token(message, elapsed_s)
             _note_ending(message.response or message, reply)
             reply.failed |= message.type in ("error", "response.failed")

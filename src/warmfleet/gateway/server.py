@@ -124,6 +124,7 @@ class Gateway:
             for relay in self._relays:
                 relay.check_progress(now_s)
             for pool in self.pools.values():
+                pool.ledger.tally_gaps()
                 for replica in pool.replicas.ready.values():
                     replica.endpoint.expire_idle(now_s)
             for account in self.overflow.values():

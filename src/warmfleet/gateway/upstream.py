@@ -109,7 +109,7 @@ class Connection(asyncio.Protocol):
 
     transport: asyncio.Transport
     # A receiver may set this to be offered whole chunks, framing and all, ahead of the parser. It
-    # returns whether it took the chunk, and must then have checked that it ends in CRLF.
+    # returns whether it took the chunk.
     on_whole_chunk: Callable[[bytes], bool] | None
 
     def __init__(self, endpoint: Endpoint) -> None:

@@ -185,7 +185,7 @@ class Visit:
         )
         exchange = Exchange(caller.request, self.call, caller.arrived_s, headers.for_client, added)
         exchange.on_begun = partial(pool.note_first_token, self.waiter)
-        exchange.token_gaps_s = pool.ledger.token_gap_s
+        exchange.on_token_gap = pool.ledger.new_gaps_s.append
         return exchange
 
     def _may_retry(self, replica: Replica) -> bool:
