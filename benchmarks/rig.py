@@ -119,9 +119,16 @@ def kill(processes: Iterable[psutil.Process]) -> None:
             process.kill()
 
 
+_given_ports: set[int] = set()
+
+
 def free_port() -> int:
-    with socket.create_server((HOST, 0)) as listener:
-        return listener.getsockname()[1]
+    """Never the same one twice, since its taker may not have bound it yet."""
+    while True:
+        with socket.create_server((HOST, 0)) as listener:
+            if (port := listener.getsockname()[1]) not in _given_ports:
+                _given_ports.add(port)
+                return port
 
 
 def get(port: int, path: str) -> bytes | None:

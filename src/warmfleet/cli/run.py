@@ -42,6 +42,7 @@ def run_until_signalled(serve: Callable[["Event", "Event"], Awaitable[None]]) ->
     import resource
 
     import uvloop
+    from threadpoolctl import threadpool_limits
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     # A stream takes two sockets, and the usual soft limit is 1,024.
@@ -49,6 +50,7 @@ def run_until_signalled(serve: Callable[["Event", "Event"], Awaitable[None]]) ->
     with suppress(ValueError):  # macOS refuses its own "unlimited"
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
+    threadpool_limits(1)  # the matrices are tiny, and BLAS's idle threads spin
     # Requests leave next to no cycles, and each search for them stalls every stream.
     gc.freeze()
     gc.set_threshold(20_000)

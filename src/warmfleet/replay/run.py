@@ -80,8 +80,10 @@ def replay(
         if is_scaled or gateway:  # a fixed fleet is watched all the same, for the allowance
             counts = gateway.gateway_sample() if gateway else None
             epoch_s = trace.origin_unix_s or 0.0
-            snapshot = Snapshot(fleet.now_s, fleet.replicas, readings, counts, epoch_s=epoch_s)
-            readings = fleet.readings()  # seen a tick late, as through Prometheus
+            # Without a gateway they are a tick late, as through Prometheus.
+            earlier, readings = readings, fleet.readings()
+            seen = readings if gateway else earlier
+            snapshot = Snapshot(fleet.now_s, fleet.replicas, seen, counts, epoch_s=epoch_s)
             decision = autoscaler.decide(snapshot)
         if is_scaled:
             is_change, desired = decision.desired != desired, decision.desired
