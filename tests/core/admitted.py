@@ -59,7 +59,7 @@ class Admitted:
             is_streamed=client.is_streamed,
         )
         price(dispatcher.allowance, request, client.request_class.deadline_s or 0, now_s)
-        if not lanes.is_in_time(request, dispatcher.expected_wait_s(lane, now_s), now_s):
+        if not lanes.is_in_time(lane, request, dispatcher.expected_wait_s(lane, now_s), now_s):
             client.outcome = "refused"
             return
         self.clients[request] = client

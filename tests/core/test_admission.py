@@ -56,7 +56,7 @@ def test_three_times_capacity_costs_only_the_excess_and_only_the_flooder(is_stre
     assert met(quiet) >= 0.99 * len(quiet)
     assert work_s(everyone) >= 0.95 * rate * seconds * work_s(urgent) / met(urgent)
     outcomes = Counter(each.outcome for each in flood)
-    assert outcomes["refused"] > 2 * outcomes["dropped"]  # mostly at once
+    assert outcomes["refused"] > 9 * outcomes["dropped"]  # mostly at once
     assert fleet.most_engine_queue <= 6
 
 

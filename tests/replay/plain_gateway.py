@@ -74,7 +74,7 @@ class PlainGateway:
             client.is_capped = True
             request.output_tokens = min(client.estimate, cap)
             price(allowance, request, request_class.deadline_s or 0, now_s)
-        if not lanes.is_in_time(request, wait_s, now_s):
+        if not lanes.is_in_time(request.lane, request, wait_s, now_s):
             self.seen["refused"] += 1
             self._turn_away(client, now_s)
             return

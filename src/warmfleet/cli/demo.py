@@ -49,7 +49,8 @@ def _print_summary(summary: "Summary") -> None:
     print("\nSummary (emulated engines and traffic)")
     print_fields(
         {
-            "requests": f"{summary.requests:,}, of which {summary.failed} failed or were cut",
+            "requests": f"{summary.requests:,}, of which {summary.shed} were shed with a 429 and "
+            f"{summary.failed} failed or were cut",
             "in time": f"{summary.attainment:.1%}",
             "replicas": f"up to {summary.most_replicas}, and back to {summary.last_replicas}",
             "cost": f"{summary.replica_seconds:.0f} replica-seconds, {saving:.0%} less than "

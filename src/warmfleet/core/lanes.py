@@ -14,8 +14,10 @@ _RATE_MEMORY_S = 10.0
 _RATE_PRIOR_S = 1.0  # the fleet's own rate counts as this much experience
 _OUTPUT_MEMORY = 256  # requests
 _SAVED_REQUESTS = 12
-_PLANNED_WAIT = 0.9  # of a request's patience, so that few are accepted only to expire
-_PRESSED_WAIT = 0.3  # of its patience
+# Shares of a request's patience. A queue that never empties gains nothing by being long, and
+# would accept many only for them to expire.
+_PLANNED_WAIT, _PLANNED_WAIT_IN_A_FLOOD = 0.95, 0.55
+_PRESSED_WAIT = 0.3
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -53,8 +55,10 @@ def expected_wait_s(lane: Lane, higher_work_s: float, work_per_s: float, now_s: 
     return max(lane.queued_s / rate, (higher_work_s + lane.queued_s) / work_per_s)
 
 
-def is_in_time(ticket: Ticket, wait_s: float, now_s: float) -> bool:
-    return wait_s <= _PLANNED_WAIT * (ticket.latest_start_s - now_s)
+def is_in_time(lane: Lane, ticket: Ticket, wait_s: float, now_s: float) -> bool:
+    flood = (lane.backed_up_s / _RATE_MEMORY_S) ** 4 if lane.waiting else 0.0
+    planned = _PLANNED_WAIT + flood * (_PLANNED_WAIT_IN_A_FLOOD - _PLANNED_WAIT)
+    return wait_s <= planned * (ticket.latest_start_s - now_s)
 
 
 def is_pressed(ticket: Ticket, wait_s: float, now_s: float) -> bool:

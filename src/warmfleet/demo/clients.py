@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections import Counter
+from http import HTTPStatus
 
 import aiohttp
 
@@ -14,7 +15,7 @@ from warmfleet.traffic.trace import Requests
 class Clients:
     def __init__(self, url: str, model: str, objective: Objective) -> None:
         self._url, self._model, self._objective = f"{url}/v1/completions", model, objective
-        self.outcomes: Counter[str] = Counter()  # met, late or failed
+        self.outcomes: Counter[str] = Counter()  # met, late, shed or failed
 
     async def send(self, requests: Requests) -> None:
         """Open loop: a slow answer delays no later request."""
@@ -40,7 +41,10 @@ class Clients:
             "stream": True,
         }
         try:
-            async with session.post(self._url, json=body, raise_for_status=True) as response:
+            async with session.post(self._url, json=body) as response:
+                if response.status == HTTPStatus.TOO_MANY_REQUESTS:
+                    self.outcomes["shed"] += 1
+                    return
                 stream = await response.content.readany()
                 ttft_s = time.monotonic() - due_s
                 stream += await response.content.read()

@@ -33,6 +33,7 @@ class Summary:
     requests: int
     attainment: float
     failed: int
+    shed: int
     most_replicas: int
     last_replicas: int
     replica_seconds: float
@@ -117,6 +118,7 @@ class _Narrator:
             requests=self._clients.outcomes.total(),
             attainment=self._attainment(),
             failed=self._clients.outcomes["failed"],
+            shed=self._clients.outcomes["shed"],
             most_replicas=int(sizes.max()),
             last_replicas=int(sizes[-1]),
             replica_seconds=float(np.diff(times_s) @ sizes[:-1]),

@@ -147,7 +147,7 @@ class Visit:
                 self.call, self.cap_tokens = capped, cap_tokens
                 waiter.output_tokens = self._expected_output_tokens()
                 self._price()
-        return lanes.is_in_time(waiter, self.wait_s, now_s)
+        return lanes.is_in_time(waiter.lane, waiter, self.wait_s, now_s)
 
     async def _try(self, replica: Replica) -> web.StreamResponse | None:
         """None if the replica never accepted the request."""

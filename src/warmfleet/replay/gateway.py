@@ -130,7 +130,7 @@ def _arrive(
             ticket.cap_tokens = sender.degraded_max_tokens
             ticket.output_tokens = min(ticket.output_tokens, ticket.cap_tokens)
             tickets.price(allowance, ticket, sender.deadline_s, now_s)
-    if not lanes.is_in_time(ticket, wait_s, now_s):
+    if not lanes.is_in_time(lane, ticket, wait_s, now_s):
         _turn_away(fleet, gateway, index, ticket, now_s)
         return False
     dispatching.offer(dispatcher, index, now_s)
