@@ -164,6 +164,35 @@ def test_a_tenant_pays_for_what_it_used_and_not_for_the_estimate():
         assert running is expected
 
 
+def test_an_estimate_that_is_refunded_sets_no_other_tenant_back():
+    desk = Desk("a", replace(SLOTS_ONLY, max_sequences=2))
+    rejected, running = desk.offer(ANN, output_tokens=10**6), desk.offer(ANN)
+    flood = [desk.offer(ANN) for _ in range(20)]
+    assert desk.finish(rejected, output_tokens=0) == flood[:1]
+    quiet = desk.offer(BOB)
+    assert desk.finish(running) == [quiet]
+
+
+def test_a_retry_never_holds_up_the_queue_beside_an_idle_replica():
+    desk = Desk("ab", replace(SLOTS_ONLY, max_sequences=1))
+    busy = desk.offer().target
+    [idle] = set(desk.targets.values()) - {busy}
+    assert desk.offer(avoids=[idle]).target is idle
+
+
+def test_only_a_prefix_that_a_running_request_holds_saves_memory():
+    def running(desk, prefixes):
+        asked = [desk.offer(prompt_tokens=10_240, blocks=range(at, at + 20)) for at in prefixes]
+        return [each for each in asked if each.target]
+
+    small = replace(SLOTS_ONLY, kv_tokens=50_000)
+    assert len(running(Desk("a", small), [0] * 10)) == 10
+    desk = Desk("a", small)
+    for request in running(desk, [0, 100, 200, 300]):
+        desk.finish(request)
+    assert len(running(desk, [0, 100, 200, 300, 400, 500])) == 4
+
+
 @pytest.mark.parametrize("bound", [{"most_waiting": 3}, {"most_waiting_bytes": 30}])
 def test_a_full_queue_sheds_the_lowest_priority_and_then_the_greediest(bound):
     desk = Desk(**bound)
@@ -233,8 +262,8 @@ def test_s19_whatever_happens_each_request_ends_once_and_every_count_returns_to_
             desk.finish(request)
     assert dispatcher.waiting == sum(each.lane.queued_s for each in everyone) == 0
     for each in targets:
-        loads = each.sequences, each.context_tokens, each.cached_tokens, each.unread_tokens
-        assert (*loads, each.debt_s) == (0, 0, 0, 0, 0)
+        loads = each.sequences, each.context_tokens, each.shared_tokens, each.unread_tokens
+        assert (*loads, each.debt_s, len(each.running_blocks)) == (0, 0, 0, 0, 0, 0)
 
 
 def test_a_token_rate_holds_over_time_and_says_how_long_to_wait():

@@ -213,6 +213,41 @@ async def test_a_failing_endpoint_costs_nothing_and_the_next_is_used(rig, fault,
     assert rig.gateway.overflow["e0"].spent == 0 and "endpoint e0 failed" in caplog.text
 
 
+async def test_an_endpoint_that_breaks_off_before_any_event_is_skipped_too(rig):
+    _, second = await overloaded(rig, [STREAM_HEAD, HANG_UP], [STREAM_HEAD, chunk(ENDING), END])
+    assert [(await rig.ask(stream=True))[0] for _ in range(2)] == [200, 200]
+    assert (len(second.requests), rig.metric("overflow_failures_total", endpoint="e0")) == (2, 1)
+
+
+async def test_all_that_a_host_may_bill_counts_against_the_cap(rig):
+    [hosted] = await overloaded(rig, [WAIT_FOR_HANG_UP], money=3000)
+    assert (await rig.ask("/v1/completions", max_tokens=100, best_of=20))[0] == 429
+    _, writer = await rig.send_raw(max_tokens=1000)
+    await until(lambda: hosted.requests)
+    writer.close()
+    await until(lambda: not hosted.connections and rig.outcomes.get("overflowed"))
+    assert rig.gateway.overflow["e0"].cost > 2000
+
+
+async def test_an_absurd_count_of_choices_takes_no_more_than_a_replica(rig):
+    [engine] = await rig.start([WAIT_FOR_HANG_UP], max_sequences=4)
+    asking = []
+    for route, sequences in (("/v1/responses", 1), ("/v1/completions", 1 + 4)):
+        asking.append(asyncio.create_task(rig.ask(route, n=10**8)))
+        await until(lambda: engine.requests)
+        engine.requests.clear()
+        assert rig.pool.dispatcher.targets[0].sequences == sequences
+    await rig.gateway.close(0)
+    await asyncio.gather(*asking)
+
+
+async def test_a_marked_retry_is_demand_unless_an_earlier_try_was(rig):
+    await rig.start()
+    for _ in range(3):
+        await rig.ask(headers={"X-Stainless-Retry-Count": "1"})
+    assert (rig.sample.offered, rig.sample.repeated) == (3, 2)
+
+
 async def test_a_tenant_over_its_rate_is_told_when_to_return_and_is_not_demand(rig):
     tenants = tenant("ann", tokens_per_minute=600) | tenant("bob")
     await rig.start([whole({"usage": usage(100, 300)})], gateway={"tenants": tenants})

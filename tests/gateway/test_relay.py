@@ -280,6 +280,22 @@ async def test_a_slow_reader_holds_the_engine_back_and_is_not_the_fleets_delay(r
     assert rig.outcomes == {"met": 1}
 
 
+@pytest.mark.parametrize("tokens", [-1000, 2**32, 10**400])
+async def test_an_impossible_usage_counts_as_none(rig, tokens):
+    await rig.start([whole({"usage": {"prompt_tokens": 1, "completion_tokens": tokens}})])
+    assert (await rig.ask())[0] == 200
+    assert (rig.outcomes, rig.in_flight) == ({"met": 1}, {"a": 0})
+    assert rig.sample.output_lengths.count == 0
+
+
+async def test_a_client_that_stops_reading_at_the_last_piece_gives_up_its_slot(rig, monkeypatch):
+    monkeypatch.setattr(exchange, "STALL_TIMEOUT_S", 0.3)
+    last = chunk(delta(content="x" * 12 * 2**20) + ENDING) + END
+    await rig.start([STREAM_HEAD, chunk(TOKEN), 0.01, last])
+    async with rig.post(stream=True):
+        await until(lambda: rig.outcomes and rig.in_flight == {"a": 0})
+
+
 async def test_a_client_that_never_reads_is_dropped(rig, monkeypatch):
     monkeypatch.setattr(exchange, "STALL_TIMEOUT_S", 0.3)
     [engine] = await rig.start(FLOOD)

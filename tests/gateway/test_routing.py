@@ -145,6 +145,18 @@ async def test_s25_each_abandoned_attempt_is_cancelled_and_reported_and_none_is_
     assert rig.sample.offered - rig.sample.repeated == 1
 
 
+async def test_a_full_version_leaves_the_default_half_of_the_deadline(rig):
+    model = {"versions": {"v2": {"weight": "100%"}}}
+    await rig.start([ANSWER], slo={"ttft": "1s"}, model=model, max_sequences=1)
+    canary = await rig.add_engine([WAIT_FOR_HANG_UP])
+    rig.route_to(rig.gateway.pools["smol", "v2"], c=canary.url)
+    _, writer = await rig.send_raw()
+    await until(lambda: canary.requests)
+    assert (await rig.post()).headers["X-Warmfleet-Version"] == "default"
+    assert rig.outcomes == {"met": 1}
+    writer.close()
+
+
 async def test_versions_split_by_weight_and_the_default_takes_what_another_cannot(rig):
     [stable] = await rig.start([ANSWER], model={"versions": {"v2": {"weight": "20%"}}})
     v2, canary = rig.gateway.pools["smol", "v2"], await rig.add_engine([ANSWER])

@@ -64,6 +64,7 @@ class PlainGateway:
             output_tokens=client.estimate,
             blocks=job.blocks if self.pool.prefix_affinity else (),
             block_tokens=self.block_tokens,
+            shares_memory=False,
             size_bytes=4 * job.prompt_tokens,
         )
         price(allowance, request, request_class.deadline_s or 0, now_s)

@@ -10,7 +10,7 @@ is `withdraw`n. One that was sent is `finish`ed once. Call `advance` after each 
 
 import math
 from bisect import insort
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -20,11 +20,12 @@ from warmfleet.core import lanes, routing
 from warmfleet.core.allowance import Allowance
 from warmfleet.core.lanes import Lane
 from warmfleet.core.policy import Policy, RequestClass, Tenant
-from warmfleet.core.prefixes import BLOCK_TOKENS, PrefixCache, cached_tokens
+from warmfleet.core.prefixes import BLOCK_TOKENS, PrefixCache, cached_tokens, leading
 from warmfleet.core.routing import Load
 from warmfleet.core.tickets import Ticket, ticket_work_s
 
 ADAPTER_LOAD_S = 1.0  # assumed: what it costs a replica to swap in a LoRA adapter
+MOST_BLOCKS = 2**15  # remembered for a replica, whose cache may be of unknown size
 _USUAL_ADAPTERS = 1  # vLLM's default for --max-loras
 
 _urgency = attrgetter("latest_start_s")
@@ -36,8 +37,14 @@ class Target(Load):
 
     id: str
     prefixes: PrefixCache = field(default_factory=lambda: PrefixCache(0))
+    running_blocks: Counter[int] = field(default_factory=Counter)
     adapters: OrderedDict[str, None] = field(default_factory=OrderedDict)  # the newest is last
     max_adapters: int = _USUAL_ADAPTERS
+
+    def release_blocks(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            if (count := self.running_blocks.pop(block)) > 1:
+                self.running_blocks[block] = count - 1
 
     def note_adapter(self, name: str) -> None:
         self.adapters[name] = None
@@ -51,6 +58,7 @@ class Request(Ticket):
     lane: Lane
     blocks: Sequence[int] = ()
     block_tokens: float = BLOCK_TOKENS
+    shares_memory: bool = True  # as in vLLM; the modelled engines hold each context apart
     adapter: str | None = None
     size_bytes: int = 0
     avoids: Collection[Target] = ()  # those that have already failed it
@@ -104,6 +112,7 @@ class Dispatcher(Generic[_Request]):
             if not self._queues and self._send(request, now_s):
                 return
             self._queues[lane] = []
+        request.avoids = ()  # or it would hold the queue up while those stand idle
         insort(self._queues[lane], request, key=_urgency)
         lanes.note_joined(lane, request, now_s)
         request.is_waiting = True
@@ -157,8 +166,9 @@ class Dispatcher(Generic[_Request]):
         """With the tokens that it really had, for which its tenant is now charged instead."""
         assert request.target
         routing.note_ended(self.allowance, request.target, request, now_s)
+        request.target.release_blocks(request.blocks)
         real_work_s = ticket_work_s(self.allowance, request, prompt_tokens, output_tokens)
-        lanes.charge(request.lane, real_work_s - request.work_s)
+        lanes.settle(request.lane, request, real_work_s)
         request.target = None
 
     def _most_deserving(self) -> _Request:
@@ -179,14 +189,18 @@ class Dispatcher(Generic[_Request]):
     def _send(self, request: _Request, now_s: float) -> bool:
         targets, blocks, adapter = self.targets, request.blocks, request.adapter
         count = len(targets)
-        cached, penalties_s = [0] * count, [0.0] * count
+        cached = shared = [0] * count
+        penalties_s = [0.0] * count
         if blocks:
             sizes = request.block_tokens, request.prompt_tokens
             cached = [cached_tokens(each.prefixes.match(blocks), *sizes) for each in targets]
+            if request.shares_memory and any(cached):
+                held = (leading(blocks, each.running_blocks) for each in targets)
+                shared = [cached_tokens(count, *sizes) for count in held]
         if adapter or request.avoids:
             penalties_s = [_penalty_s(request, each) for each in targets]
         index, wake_s = routing.choose(
-            self.allowance, request, targets, cached, penalties_s, count, self._turn, now_s
+            self.allowance, request, targets, cached, shared, penalties_s, count, self._turn, now_s
         )
         if index == routing.NO_REPLICA:
             self.wake_s = wake_s
@@ -194,15 +208,17 @@ class Dispatcher(Generic[_Request]):
 
         self._turn += 1
         target = request.target = targets[index]
-        routing.note_sent(self.allowance, target, request, cached[index], now_s)
+        routing.note_sent(self.allowance, target, request, cached[index], shared[index], now_s)
         if blocks:
-            target.prefixes.most_blocks = int(self.allowance.kv_tokens / request.block_tokens)
+            fitting = int(self.allowance.kv_tokens / request.block_tokens)
+            target.prefixes.most_blocks = min(fitting, MOST_BLOCKS)
+            target.running_blocks.update(blocks)
             target.prefixes.add(blocks)
         if adapter:
             target.note_adapter(adapter)
         lane = request.lane
-        self._clocks_s[lane.priority] = max(self._clocks_s.get(lane.priority, 0.0), lane.virtual_s)
-        lanes.charge(lane, request.work_s)
+        clock_s = self._clocks_s.get(lane.priority, 0.0)
+        self._clocks_s[lane.priority] = max(clock_s, lanes.charge(lane, request))
         return True
 
 

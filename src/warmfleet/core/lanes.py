@@ -25,6 +25,7 @@ class Lane:
     priority: int
     weight: float
     virtual_s: float = 0.0
+    unsettled_s: float = 0.0  # of that, the estimates for requests in flight
     waiting: int = 0
     queued_s: float = 0.0  # the work of those waiting
     # Both fade. Their ratio is how fast the lane moves, after all that goes ahead of it.
@@ -82,17 +83,25 @@ def yields_before(lane: Lane, other: Lane) -> bool:
 
 
 def catch_up(lane: Lane, clock_s: float, usual_work_s: float) -> None:
-    """`clock_s` is the virtual time last served at its priority.
+    """`clock_s` is the furthest that `charge` has seen a lane of its priority.
 
     An idle lane saves a little credit, so that a quiet tenant's burst need not alternate with a
     flood. With more, it could save up for a flood of its own.
     """
-    lane.virtual_s = max(lane.virtual_s, clock_s - _SAVED_REQUESTS * usual_work_s / lane.weight)
+    saved_s = _SAVED_REQUESTS * usual_work_s / lane.weight
+    lane.virtual_s = max(lane.virtual_s, clock_s - saved_s + lane.unsettled_s)
 
 
-def charge(lane: Lane, work_s: float) -> None:
-    """For the estimate when a request is sent, and for its error when the request ends."""
-    lane.virtual_s += work_s / lane.weight
+def charge(lane: Lane, ticket: Ticket) -> float:
+    """When a request is sent. Returns the lane's time without estimates, which may be refunded."""
+    lane.virtual_s += ticket.work_s / lane.weight
+    lane.unsettled_s += ticket.work_s / lane.weight
+    return lane.virtual_s - lane.unsettled_s
+
+
+def settle(lane: Lane, ticket: Ticket, real_work_s: float) -> None:
+    lane.virtual_s += (real_work_s - ticket.work_s) / lane.weight
+    lane.unsettled_s -= ticket.work_s / lane.weight
 
 
 def note_joined(lane: Lane, ticket: Ticket, now_s: float) -> None:

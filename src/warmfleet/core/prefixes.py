@@ -4,7 +4,7 @@ A prompt is a sequence of blocks, and a block's id stands for all the text up to
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 BLOCK_TOKENS = 512  # unless the traffic says otherwise
 
@@ -15,11 +15,7 @@ class PrefixCache:
         self._blocks: OrderedDict[int, None] = OrderedDict()  # the least recently used is first
 
     def match(self, blocks: Sequence[int]) -> int:
-        """How many leading blocks are here."""
-        for count, block in enumerate(blocks):
-            if block not in self._blocks:
-                return count
-        return len(blocks)
+        return leading(blocks, self._blocks)
 
     def add(self, blocks: Sequence[int]) -> None:
         # Backwards, so that a prompt loses its end first: without its start the rest is no use.
@@ -28,6 +24,14 @@ class PrefixCache:
             self._blocks.move_to_end(block)
         while len(self._blocks) > self.most_blocks:
             self._blocks.popitem(last=False)
+
+
+def leading(blocks: Sequence[int], held: Container[int]) -> int:
+    """How many blocks are held, up to the first that is not."""
+    for count, block in enumerate(blocks):
+        if block not in held:
+            return count
+    return len(blocks)
 
 
 def cached_tokens(matched_blocks: int, block_tokens: float, prompt_tokens: int) -> int:

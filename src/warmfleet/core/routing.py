@@ -44,7 +44,7 @@ class Load:
     slots: int = 2**31  # that go with the share
     sequences: int = 0
     context_tokens: int = 0
-    cached_tokens: int = 0  # of those, shared with other requests and so held only once
+    shared_tokens: int = 0  # of those, prefixes that a running request already held
     unread_tokens: int = 0
     debt_s: float = 0.0
     debt_at_s: float = 0.0
@@ -70,6 +70,7 @@ def choose(
     ticket: Ticket,
     loads: Row[Load],
     cached_tokens: Row[int],
+    shared_tokens: Row[int],
     penalties_s: Row[float],
     count: int,
     turn: int,
@@ -78,7 +79,8 @@ def choose(
     """Of the replicas with room, the one where the request adds least latency.
 
     With NO_REPLICA comes the time when one will have room, which is infinite if that waits on a
-    reply. An infinite penalty rules a replica out. Ties go as in `least_loaded`.
+    reply. Cached tokens cost no time, and those of them that are shared with a running request
+    cost no memory either. An infinite penalty rules a replica out. Ties go as in `least_loaded`.
     """
     best, least_s, soonest_s = NO_REPLICA, math.inf, math.inf
     for offset in range(count):
@@ -86,7 +88,7 @@ def choose(
         load, cached = loads[index], cached_tokens[index]
         cost_s = penalties_s[index] + added_latency_s(allowance, load, ticket, cached)
         if cost_s < least_s:
-            room_s = room_at_s(allowance, load, ticket, cached)
+            room_s = room_at_s(allowance, load, ticket, cached, shared_tokens[index])
             if room_s <= now_s:
                 best, least_s = index, cost_s
             soonest_s = min(soonest_s, room_s)
@@ -105,7 +107,9 @@ def added_latency_s(allowance: Allowance, load: Load, ticket: Ticket, cached_tok
     return work_s + (others_s + (work_s - allowance.base_s) * load.sequences) / load.share
 
 
-def room_at_s(allowance: Allowance, load: Load, ticket: Ticket, cached_tokens: int) -> float:
+def room_at_s(
+    allowance: Allowance, load: Load, ticket: Ticket, cached_tokens: int, shared_tokens: int
+) -> float:
     """When a replica will have room, if no request ends before then.
 
     A cached prefix may jump as much of a backlog as it saves work: its first token is no later
@@ -117,7 +121,7 @@ def room_at_s(allowance: Allowance, load: Load, ticket: Ticket, cached_tokens: i
     if load.sequences == 0:
         return -math.inf
     context_tokens = load.context_tokens + ticket.context_tokens
-    kv_tokens = context_tokens - load.cached_tokens - cached_tokens
+    kv_tokens = context_tokens - load.shared_tokens - shared_tokens
     unread_tokens = load.unread_tokens - cached_tokens
     decoding_s = _decoding_s(allowance, load, load.sequences + 1, context_tokens)
     if (
@@ -134,16 +138,21 @@ def room_at_s(allowance: Allowance, load: Load, ticket: Ticket, cached_tokens: i
 
 
 def note_sent(
-    allowance: Allowance, load: Load, ticket: Ticket, cached_tokens: int, now_s: float
+    allowance: Allowance,
+    load: Load,
+    ticket: Ticket,
+    cached_tokens: int,
+    shared_tokens: int,
+    now_s: float,
 ) -> None:
     _pay_debt(allowance, load, now_s)
     prompt_tokens = ticket.prompt_tokens - cached_tokens
-    ticket.sent_s, ticket.cached_tokens = now_s, cached_tokens
+    ticket.sent_s, ticket.shared_tokens = now_s, shared_tokens
     ticket.unread_tokens = prompt_tokens if ticket.is_streamed else 0
     load.debt_s += allowance.per_prompt_token_s * prompt_tokens / load.share
     load.sequences += ticket.sequences
     load.context_tokens += ticket.context_tokens
-    load.cached_tokens += cached_tokens
+    load.shared_tokens += shared_tokens
     load.unread_tokens += ticket.unread_tokens
 
 
@@ -160,7 +169,7 @@ def note_ended(allowance: Allowance, load: Load, ticket: Ticket, now_s: float) -
     _pay_debt(allowance, load, now_s)
     load.sequences -= ticket.sequences
     load.context_tokens -= ticket.context_tokens
-    load.cached_tokens -= ticket.cached_tokens
+    load.shared_tokens -= ticket.shared_tokens
     if load.sequences == 0:
         load.debt_s = 0.0
 

@@ -193,7 +193,7 @@ def _slots_worth(allowance: Allowance, load: Load) -> float:
     """Long requests use up the KV cache, or the time of a step, before the slots."""
     decoding_s = step_s(allowance, 0, load.sequences, load.context_tokens) - allowance.base_s
     pace = decoding_s / (allowance.step_limit_s - allowance.base_s)
-    cache = (load.context_tokens - load.cached_tokens) / allowance.kv_tokens
+    cache = (load.context_tokens - load.shared_tokens) / allowance.kv_tokens
     return max(load.sequences, allowance.max_sequences * max(pace, cache))
 
 

@@ -25,7 +25,7 @@ class Ticket:
 
     # Once it is sent.
     sent_s: float = 0.0
-    cached_tokens: int = 0
+    shared_tokens: int = 0
     unread_tokens: int = 0  # of its prompt, until its first token
 
 

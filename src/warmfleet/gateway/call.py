@@ -44,7 +44,8 @@ class Call:
     body: bytes
     streamed: bool
     hides_usage: bool  # the gateway asked for usage and the client did not
-    choices: int  # for each prompt
+    choices: int  # in the reply, over all its prompts
+    sequences: int  # that the engine writes; with `best_of`, more than it returns
     max_output_tokens: int | None  # of one choice
     prompt: PromptSize
 
@@ -96,10 +97,13 @@ def read_call(route: str, body: bytes) -> Call:
     elif had_priority or repeats:
         body = _encode(fields)
 
-    choices = _count(fields.get("n")) or 1
     most = _most_output_tokens(route, fields)
     prompt = measure(route, asked.model, fields)
-    return Call(route, asked.model, body, streamed, hides_usage, choices, most, prompt)
+    choices = sequences = 1
+    if route in (CHAT, COMPLETIONS):
+        choices = prompt.sequences * (_count(fields.get("n")) or 1)
+        sequences = max(choices, prompt.sequences * (_count(fields.get("best_of")) or 1))
+    return Call(route, asked.model, body, streamed, hides_usage, choices, sequences, most, prompt)
 
 
 def probe_body(route: str, model: str) -> bytes:

@@ -49,6 +49,7 @@ class Exchange:
         self.status = 0  # until the replica sends one
         self.error: ApiError | None = None  # why the gateway had to end it
         self.unheard = False  # the connection ended before any byte of a reply
+        self.is_streaming = False  # until it is, a failure can still have a status of its own
 
         self._request = request
         self._call = call
@@ -58,7 +59,6 @@ class Exchange:
         self._connection: Connection | None = None
         self._headers: headers.Headers = ()
         self._events: EventReader | None = None
-        self._is_streaming = False  # until then, a failure can still have a status of its own
         self._held = bytearray()  # a reply in one piece, or a stream until its head is sent
         self._client: asyncio.Transport | None = None  # set once that head is sent
         self._chunked = request.version >= HttpVersion11
@@ -74,8 +74,12 @@ class Exchange:
     def last_data_s(self) -> float:
         return self._heard_s if self._heard_s > self._sent_s else -math.inf
 
+    @property
+    def _awaits_client(self) -> bool:
+        return self._catching_up is not None or self._connection is None
+
     def silent_s(self, now_s: float) -> float:
-        return 0.0 if self._catching_up else now_s - self._heard_s
+        return 0.0 if self._awaits_client else now_s - self._heard_s
 
     def used_tokens(self, prompt_tokens: int, output_tokens: float) -> tuple[int, int]:
         """As reported, or else as far as they can be told from events and these estimates."""
@@ -92,7 +96,7 @@ class Exchange:
         try:
             connection.send(message, self)
             await self._changed
-            if self._is_streaming:
+            if self.is_streaming:
                 return await self._stream()
         finally:
             self._hang_up()
@@ -113,14 +117,15 @@ class Exchange:
             self._end(error)
 
     def check_progress(self, now_s: float) -> None:
-        if self._catching_up or self.reply.first_token_s is not None:
+        if self._awaits_client or self.reply.first_token_s is not None:
             limit_s = STALL_TIMEOUT_S
         else:
             limit_s = FIRST_TOKEN_TIMEOUT_S if self._call.streamed else WHOLE_REPLY_TIMEOUT_S
         if now_s - self._heard_s <= limit_s:
             return
-        if self._catching_up and self._client:
-            self._client.abort()  # from here on it is a client that left
+        if self._awaits_client:
+            if client := self._request.transport:
+                client.abort()  # from here on it is a client that left
         else:
             self.cut(ApiError(504, "replica_stalled", f"The replica was silent for {limit_s:g} s."))
 
@@ -132,8 +137,9 @@ class Exchange:
         content_type = headers.value_of(b"content-type", received)
         if status == 200 and content_type.startswith(b"text/event-stream"):
             call = self._call
-            choices = call.choices * call.prompt.sequences
-            self._events = EventReader(self.reply, choices=choices, hides_usage=call.hides_usage)
+            self._events = EventReader(
+                self.reply, choices=call.choices, hides_usage=call.hides_usage
+            )
 
     def on_data(self, data: bytes, is_last: bool) -> None:
         before_s, self._heard_s = self._heard_s, monotonic()
@@ -189,7 +195,7 @@ class Exchange:
             self._end(ApiError(502, "replica_failed", "The replica broke off its reply."))
 
     def _end(self, error: ApiError | None) -> None:
-        if self._events is None or not self._is_streaming:
+        if self._events is None or not self.is_streaming:
             self.error = error
         elif error and not self._events.closed:
             self.error = error
@@ -231,8 +237,8 @@ class Exchange:
         client = self._client
         if client is None:
             self._held += data
-            if data and not self._is_streaming:
-                self._is_streaming = True
+            if data and not self.is_streaming:
+                self.is_streaming = True
                 self._wake()
         elif data and not client.is_closing():
             # Past aiohttp's writer, whose coroutine would cost a task switch for every piece.

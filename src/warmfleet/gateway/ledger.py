@@ -28,6 +28,8 @@ class Outcome(enum.StrEnum):
     LIMITED = "limited"  # over its tenant's rate
 
 
+_UNSERVED = {Outcome.SHED, Outcome.FAILED, Outcome.ABANDONED, Outcome.ABANDONED_LATE}
+_MOST_AWAITED_RETRIES = 1000
 _NOT_DEMAND = (Outcome.INVALID, Outcome.LIMITED)
 _MISSES = [each for each in Outcome if each not in (Outcome.MET, Outcome.ABANDONED, *_NOT_DEMAND)]
 
@@ -37,7 +39,7 @@ class Ledger:
 
     def __init__(self, objective: Objective) -> None:
         self._limits_s = objective.limits_s
-        self.offered = self.repeated = self.retries = 0
+        self.offered = self.repeated = self.retries = self._unserved = 0
         self._presumed_met = self._turned_away = self._turned_away_prompt_tokens = 0
         self.withheld_tokens = 0.0
         self.outcomes = dict.fromkeys(Outcome, 0)
@@ -51,6 +53,12 @@ class Ledger:
         self.new_gaps_s = array("d")  # between tokens; there are too many to tally one by one
         self._gaps_s = Tally(TOKEN_GAP_EDGES_S)
         self.latency_s = Tally(REQUEST_EDGES_S)
+
+    def note_repeat(self) -> None:
+        """Only of what was counted and not served: a retry after a rate limit is its first time."""
+        if self._unserved:
+            self._unserved -= 1
+            self.repeated += 1
 
     def tally_gaps(self) -> Tally:
         self._gaps_s.observe_all(self.new_gaps_s)
@@ -82,6 +90,8 @@ class Ledger:
 
     def record(self, outcome: Outcome, call: Call, reply: Reply | None) -> None:
         self.outcomes[outcome] += 1
+        if outcome in _UNSERVED:
+            self._unserved = min(self._unserved + 1, _MOST_AWAITED_RETRIES)
         if reply is None:
             return
         ttft_s, latency_s = reply.first_token_s, reply.finished_s

@@ -27,9 +27,9 @@ async def overflow(
     if hosted is None:
         return None
     prompt_tokens, output_tokens = declined.waiter.prompt_tokens, declined.uncapped_tokens
-    most_tokens = UNLIMITED_ANSWERS * output_tokens
+    most_tokens = UNLIMITED_ANSWERS * output_tokens * call.sequences / declined.waiter.sequences
     if call.max_output_tokens is not None:
-        most_tokens = call.max_output_tokens * declined.waiter.sequences
+        most_tokens = call.max_output_tokens * call.sequences
     most_cost = hosted.cost(prompt_tokens, most_tokens)
     if not account.set_aside(most_cost):
         return None
@@ -42,22 +42,29 @@ async def overflow(
     def new_exchange() -> Exchange:
         return Exchange(caller.request, call, caller.arrived_s, headers.from_overflow, added)
 
+    fault = None
     try:
         response = await caller.send(account.endpoint, message, new_exchange)
+        fault = _fault(caller.exchange) if caller.exchange and not caller.refusal else None
     except OSError as error:
-        return _give_up(caller, account, str(error) or "no connection in time")
+        fault = str(error) or "no connection in time"
     finally:
         exchange = caller.exchange
-        used = exchange.used_tokens(prompt_tokens, output_tokens) if exchange else (0, 0)
-        account.settle(most_cost, hosted.cost(*used))
-    status = exchange.status if exchange else 200
-    if blames_upstream(status) or status in _OUR_MISTAKES or 300 <= status < 400:
-        return _give_up(caller, account, f"HTTP {status}")
-    return response
-
-
-def _give_up(caller: Caller, account: OverflowAccount, why: str) -> web.StreamResponse | None:
-    caller.exchange = None
+        # A host may finish, and bill, an answer in one piece that no one waited for.
+        tokens = exchange.used_tokens(prompt_tokens, most_tokens) if exchange else (0, 0)
+        account.settle(most_cost, hosted.cost(*tokens))
+    if fault is None:
+        return response
     if account.rest():
-        _log.warning("Overflow endpoint %s failed a request: %s", account.overflow.name, why)
+        _log.warning("Overflow endpoint %s failed a request: %s", account.overflow.name, fault)
+    if exchange and exchange.is_streaming:
+        return response
+    caller.exchange = None
     return None
+
+
+def _fault(exchange: Exchange) -> str | None:
+    status = exchange.status
+    if blames_upstream(status) or status in _OUR_MISTAKES or 300 <= status < 400:
+        return f"HTTP {status}"
+    return exchange.error.code if exchange.error else None

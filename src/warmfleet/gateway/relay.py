@@ -76,7 +76,8 @@ class Relay:
 
     def _visit(self, model: Model, pool: GatewayPool, call: Call, now_s: float) -> Visit:
         pool.ledger.offered += 1
-        self._visits.append(Visit(self._caller, model, pool, call, now_s))
+        is_stand_in = self._step == "degraded"
+        self._visits.append(Visit(self._caller, model, pool, call, now_s, is_stand_in=is_stand_in))
         return self._visits[-1]
 
     async def _elsewhere(self, own: Visit) -> web.StreamResponse:
@@ -89,7 +90,6 @@ class Relay:
         if (name := caller.request_class.smaller_models.get(call.model)) and not caller.refusal:
             self._step, smaller = "degraded", self._to.models[name]
             visit = self._visit(smaller, smaller.default, call.for_model(name), time.monotonic())
-            visit.is_stand_in = True
             if (response := await visit.run()) is not None:
                 return response
 

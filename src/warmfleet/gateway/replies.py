@@ -13,6 +13,7 @@ import msgspec
 from warmfleet.gateway.api import split_object
 
 MAX_EVENT_BYTES = 16 * 2**20
+MOST_TOKENS = 10**7  # a usage beyond this is taken for none, and `replay` reads no more
 
 
 @dataclass(slots=True)
@@ -209,8 +210,10 @@ def _note_ending(message: _Message, reply: Reply) -> None:
     if message.error or message.status == "failed" or "abort" in reasons or "error" in reasons:
         reply.failed = True
     if usage := message.usage:
-        reply.prompt_tokens = usage.prompt_tokens or usage.input_tokens or 0
-        reply.output_tokens = usage.completion_tokens or usage.output_tokens or 0
+        prompt_tokens = usage.prompt_tokens or usage.input_tokens or 0
+        output_tokens = usage.completion_tokens or usage.output_tokens or 0
+        if 0 <= prompt_tokens <= MOST_TOKENS and 0 <= output_tokens <= MOST_TOKENS:
+            reply.prompt_tokens, reply.output_tokens = prompt_tokens, output_tokens
 
 
 def _without_usage(data: bytes) -> bytes:

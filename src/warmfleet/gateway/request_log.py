@@ -12,10 +12,10 @@ from pathlib import Path
 import msgspec
 
 from warmfleet.errors import InputError
+from warmfleet.gateway.replies import MOST_TOKENS
 
 MAX_UNWRITTEN_BYTES = 16 * 2**20
 FLUSH_PATIENCE_S = 0.25
-_MOST_TOKENS = 10_000_000  # `replay` refuses a whole file for one row with more
 _DAY_S = 86_400
 
 _log = logging.getLogger(__name__)
@@ -69,8 +69,8 @@ class RequestLog:
         if self._unwritten_bytes >= MAX_UNWRITTEN_BYTES:
             self._drop(1, "the disk does not keep up")
             return
-        entry.prompt_tokens = min(max(entry.prompt_tokens, 0), _MOST_TOKENS)
-        entry.output_tokens = min(max(entry.output_tokens, 0), _MOST_TOKENS)
+        entry.prompt_tokens = min(max(entry.prompt_tokens, 0), MOST_TOKENS)
+        entry.output_tokens = min(max(entry.output_tokens, 0), MOST_TOKENS)
         lines = self._lines[int(entry.timestamp // _DAY_S)]
         before = len(lines)
         _encode_into(entry, lines, before)

@@ -9,7 +9,7 @@ from warmfleet.config.secret import KEY_STATUSES
 from warmfleet.core import lanes
 from warmfleet.core.tickets import price
 from warmfleet.gateway import headers
-from warmfleet.gateway.api import EMBEDDINGS, ApiError, blames_upstream
+from warmfleet.gateway.api import COMPLETIONS, EMBEDDINGS, ApiError, blames_upstream
 from warmfleet.gateway.call import Call
 from warmfleet.gateway.caller import Caller
 from warmfleet.gateway.exchange import Exchange
@@ -28,7 +28,14 @@ class Visit:
     """After `run`, returned or cancelled, the public attributes say how it went."""
 
     def __init__(
-        self, caller: Caller, model: Model, pool: GatewayPool, call: Call, now_s: float
+        self,
+        caller: Caller,
+        model: Model,
+        pool: GatewayPool,
+        call: Call,
+        now_s: float,
+        *,
+        is_stand_in: bool,
     ) -> None:
         self.model, self.pool, self.call = model, pool, call
         self.exchange: Exchange | None = None  # the one whose reply went to the client
@@ -38,12 +45,14 @@ class Visit:
         self.cap_tokens: int | None = None
         self.is_declined = False  # this pool did not answer it
         self.is_unreachable = False  # that was because every replica tried let it down
-        self.is_stand_in = False  # for another model
+        self.is_stand_in = is_stand_in  # for another model, and so with a fresh deadline
 
         self._caller, self._now_s = caller, now_s
+        self._tried: list[Replica] = []
         self._estimator = estimator = model.estimators[caller.tenant.name]
         lane = pool.dispatcher.lane(caller.tenant, caller.request_class)
-        self._answers = call.choices * call.prompt.sequences if call.route != EMBEDDINGS else 1
+        # The engine judges `n`. Until it has, an absurd one counts as a replica's worth.
+        self._answers = min(call.sequences, pool.dispatcher.allowance.max_sequences)
         self._usual_tokens = lanes.expected_output_tokens(
             lane, pool.dispatcher.allowance.output_tokens
         )
@@ -65,7 +74,8 @@ class Visit:
         """None if the pool declines it. Cancelling this hangs up on the replica."""
         pool, waiter = self.pool, self.waiter
         pool.note_arrival(waiter)
-        pool.ledger.repeated += self._caller.is_retrying
+        if self._caller.is_retrying:
+            pool.ledger.note_repeat()
         if self._may_wait():
             now_s = self._now_s
             while True:
@@ -120,20 +130,26 @@ class Visit:
         if self.cap_tokens:
             self.pool.ledger.withheld_tokens += self.uncapped_tokens - output_tokens
         elif self.call.route != EMBEDDINGS:
-            lanes.note_answer(self.waiter.lane, output_tokens / self._answers)
+            lanes.note_answer(self.waiter.lane, output_tokens / self.call.sequences)
 
     @property
     def is_cut_short(self) -> bool:
         cap_tokens = self.cap_tokens
-        return cap_tokens is not None and self.used_tokens()[1] >= cap_tokens * self._answers
+        return cap_tokens is not None and self.used_tokens()[1] >= cap_tokens * self.call.choices
 
     def _expected_output_tokens(self) -> float:
         most = self.call.max_output_tokens
         return self._answers * min(self._usual_tokens, self._usual_tokens if most is None else most)
 
     def _price(self) -> None:
-        deadline_s = self._caller.request_class.deadline_s or 0
-        price(self.pool.dispatcher.allowance, self.waiter, deadline_s, self._now_s)
+        caller, waiter, now_s = self._caller, self.waiter, self._now_s
+        deadline_s = caller.request_class.deadline_s or 0
+        from_s = now_s if self.is_stand_in else caller.arrived_s
+        price(self.pool.dispatcher.allowance, waiter, deadline_s, from_s)
+        patience_s = max(waiter.latest_start_s - now_s, 0)
+        if self.pool is not self.model.default:
+            patience_s /= 2  # the rest is for the default version, should this one not take it
+        waiter.latest_start_s = now_s + patience_s
 
     def _may_wait(self) -> bool:
         dispatcher, waiter, now_s = self.pool.dispatcher, self.waiter, self._now_s
@@ -141,13 +157,20 @@ class Visit:
             self.wait_s = self.pool.ready_in_s
         elif dispatcher.waiting:
             self.wait_s = dispatcher.expected_wait_s(waiter.lane, now_s)
-            cap_tokens = self._caller.request_class.degraded_max_tokens
-            is_pressed = cap_tokens and lanes.is_pressed(waiter, self.wait_s, now_s)
-            if cap_tokens and is_pressed and (capped := self.call.capped(cap_tokens)):
-                self.call, self.cap_tokens = capped, cap_tokens
-                waiter.output_tokens = self._expected_output_tokens()
-                self._price()
+            if lanes.is_pressed(waiter, self.wait_s, now_s):
+                self._cap(self._caller.request_class.degraded_max_tokens)
         return lanes.is_in_time(waiter.lane, waiter, self.wait_s, now_s)
+
+    def _cap(self, cap_tokens: int | None) -> None:
+        call = self.call
+        # On this route, vLLM's own default of 16 tokens may be lower than the cap.
+        has_default = call.route == COMPLETIONS and call.max_output_tokens is None
+        if cap_tokens is None or (has_default and self._usual_tokens <= cap_tokens):
+            return
+        if capped := call.capped(cap_tokens):
+            self.call, self.cap_tokens = capped, cap_tokens
+            self.waiter.output_tokens = self._expected_output_tokens()
+            self._price()
 
     async def _try(self, replica: Replica) -> web.StreamResponse | None:
         """None if the replica never accepted the request."""
@@ -189,10 +212,10 @@ class Visit:
         return exchange
 
     def _may_retry(self, replica: Replica) -> bool:
-        waiter = self.waiter
-        waiter.avoids = [*waiter.avoids, replica]
-        is_worth_it = len(waiter.avoids) < MAX_REPLICAS_TRIED and not self._caller.refusal
-        return is_worth_it and self.pool.may_retry(waiter)
+        self._tried.append(replica)
+        self.waiter.avoids = self._tried
+        is_worth_it = len(self._tried) < MAX_REPLICAS_TRIED and not self._caller.refusal
+        return is_worth_it and self.pool.may_retry(self.waiter)
 
     def _note_health(self, replica: Replica, exchange: Exchange) -> None:
         replicas = self.pool.replicas

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from warmfleet.core import lanes, prefixes, profile, rates, routing, tickets
 from warmfleet.core.allowance import Allowance
+from warmfleet.core.dispatcher import MOST_BLOCKS
 from warmfleet.core.readings import Floats
 from warmfleet.replay import prefixes as caches
 from warmfleet.replay.compiling import called, inlined, share
@@ -44,7 +45,7 @@ class Dispatcher(NamedTuple):
     loads: Records  # by position, as are the next three
     slots: Records
     cached_tokens: Records  # scratch space
-    penalties_s: Floats  # always zero: there are no adapters and no retries
+    zeros: Floats  # there are no adapters or retries to penalise, and no shared memory
     guesses: Caches
 
 
@@ -125,7 +126,7 @@ def finish(dispatcher: Dispatcher, position: int, ticket: Record, job: Record) -
     allowance = dispatcher.allowances[0]
     routing.note_ended(allowance, dispatcher.loads[position], ticket, job.ended_s)
     real_work_s = tickets.ticket_work_s(allowance, ticket, job.prompt_tokens, job.output_tokens)
-    lanes.charge(dispatcher.lanes[ticket.lane], real_work_s - ticket.work_s)
+    lanes.settle(dispatcher.lanes[ticket.lane], ticket, real_work_s)
 
 
 @inlined
@@ -212,7 +213,7 @@ def _least_deserving(dispatcher: Dispatcher) -> int:
 @called
 def _send(dispatcher: Dispatcher, ticket: Record, now_s: float) -> bool:
     queue, allowance, loads = dispatcher.queues[0], dispatcher.allowances[0], dispatcher.loads
-    cached, penalties_s = dispatcher.cached_tokens, dispatcher.penalties_s
+    cached, zeros = dispatcher.cached_tokens, dispatcher.zeros
     if queue.block_tokens:
         for position in range(queue.ready):
             found = caches.match(dispatcher.guesses, dispatcher.slots[position], ticket)
@@ -220,7 +221,7 @@ def _send(dispatcher: Dispatcher, ticket: Record, now_s: float) -> bool:
                 found, queue.block_tokens, ticket.prompt_tokens
             )
     position, wake_s = routing.choose(
-        allowance, ticket, loads, cached, penalties_s, queue.ready, queue.turn, now_s
+        allowance, ticket, loads, cached, zeros, zeros, queue.ready, queue.turn, now_s
     )
     if position == routing.NO_REPLICA:
         queue.wake_s = wake_s
@@ -228,11 +229,11 @@ def _send(dispatcher: Dispatcher, ticket: Record, now_s: float) -> bool:
 
     queue.turn += 1
     ticket.position = position
-    routing.note_sent(allowance, loads[position], ticket, cached[position], now_s)
+    routing.note_sent(allowance, loads[position], ticket, cached[position], 0, now_s)
     if queue.block_tokens and ticket.blocks:
-        most_blocks = allowance.kv_tokens // queue.block_tokens
+        most_blocks = min(allowance.kv_tokens // queue.block_tokens, MOST_BLOCKS)
         caches.add(dispatcher.guesses, dispatcher.slots[position], ticket, most_blocks)
     lane = dispatcher.lanes[ticket.lane]
-    dispatcher.clocks_s[lane.clock] = max(dispatcher.clocks_s[lane.clock], lane.virtual_s)
-    lanes.charge(lane, ticket.work_s)
+    clock_s = lanes.charge(lane, ticket)
+    dispatcher.clocks_s[lane.clock] = max(dispatcher.clocks_s[lane.clock], clock_s)
     return True

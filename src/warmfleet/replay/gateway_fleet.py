@@ -65,7 +65,7 @@ class GatewayFleet(ModelledFleet):
             loads=np.zeros(0, LOAD),
             slots=np.zeros(0, np.int64),
             cached_tokens=np.zeros(pool.max_replicas, np.int64),
-            penalties_s=np.zeros(pool.max_replicas),
+            zeros=np.zeros(pool.max_replicas),
             guesses=Caches.of(prefixes, profile.kv_tokens),
         )
         self._allowance: Allowance | None = None
