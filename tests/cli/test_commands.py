@@ -10,7 +10,10 @@ import pytest
 
 from tests.live import emulated, warmfleet
 from warmfleet.cli.main import main
+from warmfleet.cli.operate import checked_url
+from warmfleet.config.admin_token import issue_admin_token, read_admin_token
 from warmfleet.config.load import load_settings
+from warmfleet.errors import InputError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -81,7 +84,7 @@ def test_a_fixed_fleet_is_billed_for_the_scored_time(cli):
         ("pin chat 2", "Cannot read the admin token"),
         ("resume chat v2", "Cannot read the admin token"),
         ("gateway", "fleet.yaml has no `gateway`"),
-        ("status --url 127.0.0.1:1", "give the scheme"),
+        ("status --url 127.0.0.1:1", "the scheme is missing"),
         ("emulate --profile fleet.yaml", "fleet.yaml:"),
     ],
 )
@@ -107,7 +110,7 @@ def test_mistakes_in_files_name_the_place_and_the_value(cli):
     [
         ("--listen 0.0.0.0:8080", "anyone who can reach this address"),
         ("--listen nowhere", "--listen nowhere: "),
-        ("--controller 127.0.0.1:1", "give the scheme"),
+        ("--controller 127.0.0.1:1", "the scheme is missing"),
     ],
 )
 def test_a_gateway_checks_its_options_before_it_starts(cli, options, message):
@@ -140,3 +143,15 @@ def test_help_imports_nothing_heavy():
 @pytest.mark.parametrize("name", ["replay.yaml", "emulated.yaml", "llama-cpp/fleet.yaml"])
 def test_the_examples_load(name):
     assert load_settings(EXAMPLES / name).models
+
+
+@pytest.mark.parametrize("url", ["http://ann:sesame@127.0.0.1:1", "http://127.0.0.1:99999"])
+def test_a_controllers_url_is_checked_and_its_password_is_not_repeated(url):
+    with pytest.raises(InputError, match="--controller") as refused:
+        checked_url("--controller", url)
+    assert "sesame" not in str(refused.value)
+
+
+def test_an_admin_token_may_end_in_a_newline(monkeypatch, tmp_path):
+    monkeypatch.setenv("WARMFLEET_ADMIN_TOKEN", "sesame\n")
+    assert issue_admin_token(tmp_path) == read_admin_token(None) == "sesame"

@@ -69,14 +69,17 @@ def test_a_new_day_brings_new_money_but_a_clock_set_back_does_not():
 async def test_a_restart_keeps_the_days_total_and_what_was_handed_out(settings):
     with closing(Store(settings.state_dir)) as store:
         gateways = Gateways(settings, store)
-        for name in ("left", "silent"):
-            assert await ceiling(gateways, name, Purse(0, 0)) == 5
+        for name, granted in (("left", 5), ("silent", 2.5)):
+            assert await ceiling(gateways, name, Purse(0, 0)) == granted
         await ceiling(gateways, "left", Purse(43, 0), Phase.STOPPED)
     with closing(Store(settings.state_dir)) as store:
         gateways = Gateways(settings, store)
-        assert await ceiling(gateways, "new", Purse(0, 0)) == 2
+        assert await ceiling(gateways, "new", Purse(0, 0)) == 4.5
         money = {"spent_today": 43, "handed_out": 7, "spend_per_day": CAP}
         assert gateways.status()["overflow"] == {"hosted": money}
+        assert not any("used up" in problem for problem in gateways.problems())
+        await ceiling(gateways, "new", Purse(4.5, 4.5))
+        assert any("2.50 went with gateways" in problem for problem in gateways.problems())
 
 
 async def test_money_that_cannot_be_recorded_is_not_handed_out(settings, monkeypatch):

@@ -83,3 +83,8 @@ def test_failures_count_even_when_the_default_pool_is_as_often_late():
 def test_there_is_no_verdict_without_evidence_on_both_sides():
     assert verdict(Record(failed=9), Record(met=100_000), margin=0.01) is None
     assert verdict(Record(failed=1000), Record(met=19), margin=0.01) is None
+
+
+def test_a_version_that_calls_every_request_invalid_goes_unless_the_default_does_too():
+    assert "invalid" in verdict(Record(invalid=40), Record(met=40), 0.1)
+    assert verdict(Record(met=20, invalid=20), Record(met=200, invalid=200), 0.1) is None

@@ -1,4 +1,4 @@
-from warmfleet.core.replicas import Replica, ReplicaState, Resize, plan_resize
+from warmfleet.core.replicas import Replica, ReplicaState, Resize, plan_resize, ready_in_s
 from warmfleet.core.routing import least_loaded
 
 
@@ -21,3 +21,15 @@ def test_a_draining_replica_comes_back_before_a_new_one_starts():
 
 def test_ties_in_routing_take_turns():
     assert [least_loaded([0, 1, 0, 9], 3, turn) for turn in range(3)] == [0, 2, 2]
+
+
+def test_the_wait_for_a_first_replica_is_a_start_unless_one_is_under_way():
+    def wait_s(*states):
+        return ready_in_s([Replica("a", state, 900) for state in states], 600, 15, 1000)
+
+    assert (wait_s(), wait_s(ReplicaState.STARTING), wait_s(ReplicaState.UNREADY)) == (
+        615,
+        500,
+        600,
+    )
+    assert wait_s(ReplicaState.DRAINING) == 15

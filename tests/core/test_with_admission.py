@@ -42,6 +42,12 @@ def test_a_start_that_outlasts_the_idle_time_is_not_cancelled():
     assert world.run(2 * MINUTE, 0)[-1].desired == 0
 
 
+def test_a_request_that_is_held_wakes_a_model_and_keeps_it_starting_however_long_that_takes():
+    world = shedding(0, replace(SLEEPER, idle_s=MINUTE))
+    world.held, world.start_s = 1, 2 * HOUR
+    assert min(counts(world.run(HOUR, 0))) == 1
+
+
 def test_requests_over_a_tenants_rate_wake_nothing():
     world = shedding(0, SLEEPER)
     world.run(MINUTE, 0)

@@ -81,7 +81,7 @@ class World:
         self.now_s, self.start_s, self.ttft_s, self.rate = now_s, START_S, 0.2, RATE
         self.has_gateway, self.sheds, self.obeys, self.pin = gateway, False, True, None
         self.tamper = lambda samples: samples
-        self.replicas, self.engines, self.ordered = {}, {}, 0
+        self.replicas, self.engines, self.ordered, self.held = {}, {}, 0, 0
         self.offered = self.met = self.missed = self.invalid = self.repeated = 0.0
         self.turned_away_tokens, self.withheld_tokens = PROMPT_TOKENS, 0.0
         for _ in range(ready):
@@ -99,7 +99,12 @@ class World:
         samples = {name: self.engines[name].sample(self.now_s) for name in self._ready()}
         readings = Readings.of(self.tamper(samples))
         snapshot = Snapshot(
-            self.now_s, tuple(self.replicas.values()), readings, self._gateway(), self.pin
+            self.now_s,
+            tuple(self.replicas.values()),
+            readings,
+            self._gateway(),
+            self.pin,
+            self.held,
         )
         decision = self.autoscaler.decide(snapshot)
         if self.obeys:

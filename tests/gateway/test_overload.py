@@ -70,6 +70,16 @@ async def test_a_request_waits_for_a_slot_and_is_told_how_long_it_did(rig):
     assert rig.metric("queue_wait_seconds_sum") >= 0.049
 
 
+async def test_a_reply_in_one_piece_is_late_if_it_waited_past_the_objective(rig):
+    gateway = {"classes": {"default": {"deadline": "1m"}}}
+    [engine] = await rig.start([ANSWER], slo=SHORT, gateway=gateway, max_sequences=1)
+    holder = await fill(rig, engine)
+    waiting = await queued(rig)
+    await asyncio.sleep(0.11)
+    holder.close()
+    assert ((await waiting).status, rig.outcomes["late"]) == (200, 1)
+
+
 async def test_a_higher_class_and_a_quiet_tenant_pass_a_flood(rig):
     classes = {"urgent": {"priority": -1}}
     tenants = tenant("ann") | tenant("bob", **{"class": "urgent"})

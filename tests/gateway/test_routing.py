@@ -164,7 +164,7 @@ async def test_versions_split_by_weight_and_the_default_takes_what_another_canno
     versions = [(await rig.post()).headers["X-Warmfleet-Version"] for _ in range(10)]
     assert (versions.count("v2"), len(canary.requests), len(stable.requests)) == (2, 2, 8)
 
-    rig.route_to(v2)
+    rig.route_to(v2, ready_in_s=1)  # but no request waits for it
     assert [(await rig.ask())[0] for _ in range(10)] == [200] * 10
     assert rig.metric("requests_total", version="v2", outcome="diverted") == 2
 

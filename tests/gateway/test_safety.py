@@ -14,7 +14,6 @@ from tests.gateway.engines import (
     TOKEN,
     chunk,
     delta,
-    until,
     usage,
     whole,
 )
@@ -125,14 +124,15 @@ async def test_the_request_log_holds_no_text_and_replay_reads_it(rig, tmp_path, 
     await rig.ask(headers=ANN, messages=messages)
     rig.route_to()
     await rig.ask(headers=ANN, messages=messages)
-    await until(lambda: len(rig.outcomes) == 2)
+    await rig.ask(headers=ANN | {"X-Stainless-Retry-Count": "1"}, messages=messages)
     await rig.gateway.close(0)
 
     text = "".join(path.read_text() for path in (tmp_path / "log").iterdir())
     assert "sesame" not in text + caplog.text
-    served, shed = map(json.loads, text.splitlines())
+    served, shed, retry = map(json.loads, text.splitlines())
     assert [served[key] for key in ("tenant", "outcome", "replica")] == ["ann", "met", "a"]
     assert [shed[key] for key in ("step", "status", "estimated")] == ["shed", 503, True]
     assert served["hash_ids"] == shed["hash_ids"] != []
+    assert retry["is_retry"] and not shed["is_retry"]
     [requests] = load_trace(tmp_path / "log").batches()
     assert requests.prompt_tokens.tolist() == [40, shed["prompt_tokens"]]

@@ -89,7 +89,8 @@ def _print_gateways(status: dict[str, Any]) -> None:
         _print_item("problem", problem)
     for name, money in status["overflow"].items():
         spent, cap = money["spent_today"], money["spend_per_day"]
-        _print_item("overflow", f"{name}: {spent:,.2f} of {cap:,.2f} spent today (UTC)")
+        held = f"{money['handed_out']:,.2f} handed out"
+        _print_item("overflow", f"{name}: {spent:,.2f} of {cap:,.2f} spent today (UTC), {held}")
 
 
 def _print_pool(pool: dict[str, Any]) -> None:
@@ -127,9 +128,14 @@ def controller_url(settings: "Settings") -> str:
 
 
 def checked_url(option: str, url: str) -> str:
-    if not url.startswith(("http://", "https://")):
-        raise InputError(f"{option} {url}: give the scheme too, as in http://127.0.0.1:9090.")
-    return url.rstrip("/")
+    from warmfleet.config.units import parse_http_url
+
+    if "@" in url:
+        raise InputError(f"{option}: keep credentials out of the URL; the admin token is used.")
+    try:
+        return parse_http_url(url, "http://127.0.0.1:9090").geturl().rstrip("/")
+    except ValueError as error:
+        raise InputError(f"{option} {url}: {error}") from error
 
 
 def _locate(config: Path, url: str | None) -> tuple[str, Path | None]:

@@ -27,6 +27,8 @@ _FORGET_AFTER_S = 600.0
 
 _log = logging.getLogger(__name__)
 
+_USED_UP = 0.99  # of a spend cap
+
 
 @dataclass(frozen=True)
 class _Heard:
@@ -129,6 +131,14 @@ class Gateways:
                 yield (
                     f"Gateway {report.name} gets no money for {name}, an overflow endpoint that "
                     "the controller's fleet.yaml lacks."
+                )
+        for name, cap in self._caps.items():
+            spend = self._spend(name, time.time())
+            lost = spend.claimed - spend.spent - spend.held_by(each.id for each in live)
+            if cap and spend.spent + lost >= _USED_UP * cap:
+                yield (
+                    f"Overflow endpoint {name} has used up today's {cap:,.2f}: {spend.spent:,.2f} "
+                    f"was spent, and {lost:,.2f} went with gateways that are gone."
                 )
         if self._unsaved:
             yield f"No more money is handed out, as the spend cannot be saved: {self._unsaved}."

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import re
 import shlex
 import sqlite3
@@ -137,11 +138,14 @@ class PoolLoop:
                 adapters = (sample.adapters, sample.max_adapters) if sample else ((), None)
                 ready.append(ReadyReplica(replica.id, replica.url, *adapters))
         start_s = self.decision.start_s if self.decision else pool.start_s
+        wait_s = ready_in_s(replicas, start_s, pool.tick_s, time.time())
+        if (limit := self.decision and self.decision.limit) and not limit.replicas:
+            wait_s += limit.seconds  # it is pinned at zero
         return Assignment(
             replicas=tuple(ready),
             allowance=self.autoscaler.estimator.allowance(),
             weight=self.versions.weight(pool.name),
-            ready_in_s=ready_in_s(replicas, start_s, pool.tick_s, time.time()),
+            ready_in_s=math.inf if self._is_withdrawn else wait_s,
         )
 
     def _routing_problems(self) -> Iterator[str]:
@@ -186,14 +190,15 @@ class PoolLoop:
         replicas, model = self.view.replicas, self.pool.model
         self._samples = samples = await self._scraper.scrape(replicas)
         now_s = time.time()
-        gateway = None
+        gateway, held = None, 0
         if self.traffic and self._gateways:
             self._gateways.catch_up(self._key)
             gateway = self.traffic.sample(time.monotonic())
+            held = self.traffic.waiting(time.monotonic())
             default = self._gateways.pools[model, DEFAULT]
             self.versions.judge(self.pool.name, self.traffic.outcomes, default.outcomes)
         pin = self._store.pins.get(model) if self.pool.name == DEFAULT else None
-        snapshot = Snapshot(now_s, replicas, Readings.of(samples), gateway, pin)
+        snapshot = Snapshot(now_s, replicas, Readings.of(samples), gateway, pin, held)
         previous, self.decision = self.decision, self.autoscaler.decide(snapshot)
         self._decided_at_s = time.monotonic()
         await self._record(self.decision, previous)

@@ -5,12 +5,13 @@ gateways stays under the cap whichever of them falls silent, provided that a `Sp
 before its ceilings are handed out, and that ceilings lapse when the day ends.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from warmfleet.gateway.link import Purse
 
 DAY_S = 86_400
-_LARGEST_GRANT = 0.1  # of the cap; a gateway that crashes takes this much of the day with it
+_LARGEST_GRANT = 0.1  # of the cap, over all gateways; a crash takes this much of the day with it
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ class Spend:
     def claimed(self) -> float:
         return sum(grant.claimed for grant in self.grants.values())
 
+    def held_by(self, gateways: Iterable[str]) -> float:
+        """What those have been handed, and have not spent."""
+        grants = (self.grants[each] for each in gateways if each in self.grants)
+        return sum(grant.claimed - grant.spent_today for grant in grants)
+
     def on(self, now_s: float) -> "Spend":
         """A clock that is set back does not bring a new day."""
         day = int(now_s // DAY_S)
@@ -57,7 +63,7 @@ class Spend:
         others = Spend(self.day, {at: each for at, each in self.grants.items() if at != gateway})
         unspent = cap - others.spent - own.spent_today
         unclaimed = cap - others.claimed - own.spent_today
-        room = min(_LARGEST_GRANT * cap, share * unspent, unclaimed)
+        room = min(share * min(_LARGEST_GRANT * cap, unspent), unclaimed)
         # Zero, and not what it has spent, or money that was set aside could be used again.
         ceiling = purse.spent + room if room > 0 else 0.0
         # The answer may be lost, so a lower ceiling frees nothing until a report confirms it.

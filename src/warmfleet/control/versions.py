@@ -66,7 +66,8 @@ class Versions:
 
 def _record(outcomes: Mapping[str, int]) -> Record:
     late = outcomes.get(Outcome.LATE, 0) + outcomes.get(Outcome.ABANDONED_LATE, 0)
-    return Record(outcomes.get(Outcome.MET, 0), outcomes.get(Outcome.FAILED, 0), late)
+    met, failed = outcomes.get(Outcome.MET, 0), outcomes.get(Outcome.FAILED, 0)
+    return Record(met, failed, late, outcomes.get(Outcome.INVALID, 0))
 
 
 def _digest(settings: object) -> str:

@@ -78,7 +78,7 @@ class Autoscaler:
         is_full = load.trusted > _FULL or bool(seen and seen.breach)
         is_lower_bound = not is_counted and (is_full or census.unmeasured > 0)
         sizing = self._size(level, start_s, seen, is_lower_bound=is_lower_bound)
-        awake_s = self._idleness.left_s(now_s, census, engines, gateway)
+        awake_s = self._idleness.left_s(snapshot, census, engines, gateway)
         wanted = sizing.replicas if sizing and awake_s else 0
         guard_floor = self._guards.floor(seen, census)
         breach = seen.breach if seen and guard_floor > wanted else None

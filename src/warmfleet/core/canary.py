@@ -6,7 +6,8 @@ with the objective, keeps a fault that hits both from being blamed on the versio
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from operator import sub
 
 from warmfleet.core.wording import duration
 
@@ -27,15 +28,14 @@ class Record:
     met: int = 0
     failed: int = 0
     late: int = 0
+    invalid: int = 0  # clients' own mistakes reach both pools alike
 
     @property
     def total(self) -> int:
-        return self.met + self.failed + self.late
+        return self.met + self.failed + self.late + self.invalid
 
     def since(self, earlier: "Record") -> "Record":
-        return Record(
-            self.met - earlier.met, self.failed - earlier.failed, self.late - earlier.late
-        )
+        return Record(*map(sub, astuple(self), astuple(earlier)))
 
 
 def verdict(canary: Record, default: Record, margin: float) -> str | None:
@@ -45,6 +45,7 @@ def verdict(canary: Record, default: Record, margin: float) -> str | None:
     for what, bad, usual in (
         ("failed", canary.failed, default.failed),
         ("failed or were late", canary.failed + canary.late, default.failed + default.late),
+        ("were turned down as invalid", canary.invalid, default.invalid),
     ):
         if bad < _FEWEST_BAD:
             continue

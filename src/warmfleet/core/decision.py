@@ -16,6 +16,7 @@ class Snapshot:
     readings: Readings
     gateway: GatewaySample | None = None
     pin: Pin | None = None
+    held: int = 0  # requests waiting at the gateways now
     epoch_s: float = 0.0  # the Unix time at which now_s is zero, for schedules
 
 

@@ -3,7 +3,7 @@
 import math
 
 from warmfleet.core.activity import Activity, GatewayActivity
-from warmfleet.core.decision import Census
+from warmfleet.core.decision import Census, Snapshot
 from warmfleet.core.pool import Pool
 from warmfleet.core.readings import FINISHED
 
@@ -19,7 +19,7 @@ class Idleness:
 
     def left_s(
         self,
-        now_s: float,
+        snapshot: Snapshot,
         census: Census,
         engines: Activity | None,
         gateway: GatewayActivity | None,
@@ -27,10 +27,11 @@ class Idleness:
         """How much longer one replica is kept; zero once the pool is idle."""
         if self._idle_s == math.inf:
             return math.inf
+        now_s = snapshot.now_s
         # No word from a gateway is not the same as no requests, but it wakes nothing either.
         is_asked = gateway.has_arrivals if gateway else census.current > 0
         is_waking = census.starting > census.overdue and now_s - self._used_s <= self._idle_s
-        if is_asked or is_waking or (engines and not is_quiet(engines)):
+        if is_asked or is_waking or snapshot.held or (engines and not is_quiet(engines)):
             self._used_s = now_s
         self._used_s = min(self._used_s, now_s)  # the clock may have been set back
         return max(self._used_s + self._idle_s - now_s, 0.0)

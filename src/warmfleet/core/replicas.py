@@ -33,7 +33,8 @@ def ready_in_s(replicas: Sequence[Replica], start_s: float, tick_s: float, now_s
     if all(replica.state is ReplicaState.DRAINING for replica in replicas):
         return tick_s if replicas else tick_s + start_s
     orders_s = [each.ordered_at_s for each in replicas if each.state is ReplicaState.STARTING]
-    return max(min(orders_s, default=now_s - start_s) + start_s - now_s, tick_s)
+    # Of those that are only unready, the best guess is that they are starting afresh.
+    return max(min(orders_s, default=now_s) + start_s - now_s, tick_s)
 
 
 def plan_resize(

@@ -56,6 +56,7 @@ class Exchange:
         self._started_s = arrived_s  # moves on by the time a slow client holds the stream up
         self._pass_headers, self._added_headers = pass_headers, added_headers
         self._sent_s = self._heard_s = monotonic()
+        self.queued_s = self._sent_s - arrived_s
         self._connection: Connection | None = None
         self._headers: headers.Headers = ()
         self._events: EventReader | None = None

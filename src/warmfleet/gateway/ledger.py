@@ -54,11 +54,12 @@ class Ledger:
         self._gaps_s = Tally(TOKEN_GAP_EDGES_S)
         self.latency_s = Tally(REQUEST_EDGES_S)
 
-    def note_repeat(self) -> None:
+    def note_repeat(self) -> bool:
         """Only of what was counted and not served: a retry after a rate limit is its first time."""
-        if self._unserved:
-            self._unserved -= 1
-            self.repeated += 1
+        is_repeat = self._unserved > 0
+        self._unserved -= is_repeat
+        self.repeated += is_repeat
+        return is_repeat
 
     def tally_gaps(self) -> Tally:
         self._gaps_s.observe_all(self.new_gaps_s)
@@ -77,6 +78,8 @@ class Ledger:
             return Outcome.INVALID
         if reply.finished_s is None:
             return self.judge_abandoned(call, reply.first_token_s, exchange.elapsed_s)
+        if exchange.queued_s > self._limits_s[0]:  # so even a hidden first token was late
+            return Outcome.LATE
         return self.judge_whole(call, reply, reply.finished_s)
 
     def judge_whole(self, call: Call, reply: Reply, latency_s: float) -> Outcome:

@@ -1,5 +1,6 @@
 """One request from arrival to outcome: its own model, or else degrade, overflow, shed."""
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -162,6 +163,7 @@ class Relay:
             output_tokens=output_tokens,
             estimated=not is_known,
             hash_ids=visit.call.prompt.blocks,
+            is_retry=visit.is_repeat,
             outcome=outcome,
             step=self._step or ("degraded" if visit.cap_tokens else ""),
             status=self._status or (exchange.status if exchange else 0),
@@ -180,6 +182,8 @@ def _refusal(visit: Visit, now_s: float) -> ApiError:
     pool, model = visit.pool, visit.model.name
     if visit.is_unreachable:
         error = unavailable("no_replica_reachable", f"No replica of {model!r} could be reached.")
+    elif not pool.dispatcher.targets and pool.ready_in_s == math.inf:
+        error = unavailable("no_replica_ready", f"No replica of {model!r} is ready or on its way.")
     elif not pool.dispatcher.targets:
         message = f"No replica of {model!r} is ready. Expect one in {duration(pool.ready_in_s)}."
         error = retry_later(503, "no_replica_ready", message, pool.ready_in_s)

@@ -31,6 +31,7 @@ class Entry(msgspec.Struct, kw_only=True, gc=False):
     output_tokens: int
     estimated: bool = False  # the tokens are the gateway's guess, as for a request that was shed
     hash_ids: tuple[int, ...] = ()
+    is_retry: bool = False  # a client's, of a request that has a line already
     outcome: str
     step: str = ""  # or degraded, overflowed, shed
     status: int

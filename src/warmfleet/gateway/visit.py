@@ -43,6 +43,7 @@ class Visit:
         self.queue_s: float | None = None  # until it is first sent
         self.wait_s = 0.0  # as expected on arrival
         self.cap_tokens: int | None = None
+        self.is_repeat = False  # of a request that was already counted as demand
         self.is_declined = False  # this pool did not answer it
         self.is_unreachable = False  # that was because every replica tried let it down
         self.is_stand_in = is_stand_in  # for another model, and so with a fresh deadline
@@ -74,8 +75,7 @@ class Visit:
         """None if the pool declines it. Cancelling this hangs up on the replica."""
         pool, waiter = self.pool, self.waiter
         pool.note_arrival(waiter)
-        if self._caller.is_retrying:
-            pool.ledger.note_repeat()
+        self.is_repeat = self._caller.is_retrying and pool.ledger.note_repeat()
         if self._may_wait():
             now_s = self._now_s
             while True:
@@ -154,6 +154,8 @@ class Visit:
     def _may_wait(self) -> bool:
         dispatcher, waiter, now_s = self.pool.dispatcher, self.waiter, self._now_s
         if not dispatcher.targets:
+            if self.pool is not self.model.default:
+                return False
             self.wait_s = self.pool.ready_in_s
         elif dispatcher.waiting:
             self.wait_s = dispatcher.expected_wait_s(waiter.lane, now_s)

@@ -20,6 +20,7 @@ class Field(Enum):
     BLOCKS = ("hash_ids",)
     MODEL = ("model",)
     OUTCOME = ("outcome",)
+    RETRY = ("is_retry",)
 
     def __str__(self) -> str:
         return str(self.value[0])

@@ -24,7 +24,9 @@ def select_rows(table: Table, model: Model | None) -> None:
     if model and Field.MODEL in table:
         _keep_model(table, model)
     if Field.OUTCOME in table:
-        _drop_invalid(table)
+        _drop(table, Field.OUTCOME, "invalid", "whose outcome is invalid")
+    if Field.RETRY in table:
+        _drop(table, Field.RETRY, "true", "that are a client's retries")
 
 
 def _keep_model(table: Table, model: Model) -> None:
@@ -44,13 +46,13 @@ def _keep_model(table: Table, model: Model) -> None:
         table.note(f"no row names {quoted(model.name)}, so those of {listed(names)} are replayed")
 
 
-def _drop_invalid(table: Table) -> None:
-    is_invalid = table.values(Field.OUTCOME, "lower(cell) = 'invalid'") == 1
-    if is_invalid.all():
+def _drop(table: Table, field: Field, value: str, which: str) -> None:
+    is_dropped = table.values(field, f"lower(cell) = '{value}'") == 1
+    if is_dropped.all():
         raise InputError(
-            f"{table.path}: every request's outcome is invalid, so there is nothing to replay. "
+            f"{table.path}: every request's {field} is {value}, so there is nothing to replay. "
             "Take a longer stretch."
         )
-    if is_invalid.any():
-        table.note(f"{np.count_nonzero(is_invalid):,} rows whose outcome is invalid are left out")
-        table.keep(~is_invalid)
+    if is_dropped.any():
+        table.note(f"{np.count_nonzero(is_dropped):,} rows {which} are left out")
+        table.keep(~is_dropped)
