@@ -131,22 +131,29 @@ _decode_count = msgspec.json.Decoder(_Count, strict=False).decode  # vLLM takes 
 _encode = msgspec.json.Encoder().encode
 
 
-def _split(json: bytes | Raw) -> tuple[dict[str, Raw], bool]:
-    """An object's fields, and whether it repeats a name.
+class _Splitter:
+    """Gives an object's fields, and whether it repeats a name.
 
     Of a repeated name the last counts. Parsers differ in that, so an engine is sent only the last.
     """
-    names = 0
 
-    def count(_: type, name: str) -> str:
-        nonlocal names
-        names += 1
-        if names > MAX_FIELDS:
+    def __init__(self) -> None:
+        self._names = 0
+        self._decode = msgspec.json.Decoder(_ANY_OBJECT, dec_hook=self._count).decode
+
+    def split(self, json: bytes | Raw) -> tuple[dict[str, Raw], bool]:
+        self._names = 0
+        fields: dict[Any, Raw] = self._decode(json)
+        return fields, self._names > len(fields)
+
+    def _count(self, _: type, name: str) -> str:
+        self._names += 1
+        if self._names > MAX_FIELDS:
             raise ApiError(400, "too_many_fields", f"The request has over {MAX_FIELDS:,} fields.")
         return name
 
-    fields: dict[Any, Raw] = msgspec.json.Decoder(_ANY_OBJECT, dec_hook=count).decode(json)
-    return fields, names > len(fields)
+
+_split = _Splitter().split
 
 
 def _changed(fields: Mapping[str, Raw], changes: Mapping[str, object]) -> bytes:

@@ -41,7 +41,6 @@ class Visit:
         self.exchange: Exchange | None = None  # the one whose reply went to the client
         self.replica: Replica | None = None  # the last that was tried
         self.queue_s: float | None = None  # until it is first sent
-        self.wait_s = 0.0  # as expected on arrival
         self.cap_tokens: int | None = None
         self.is_repeat = False  # of a request that was already counted as demand
         self.is_declined = False  # this pool did not answer it
@@ -153,15 +152,16 @@ class Visit:
 
     def _may_wait(self) -> bool:
         dispatcher, waiter, now_s = self.pool.dispatcher, self.waiter, self._now_s
+        wait_s = 0.0
         if not dispatcher.targets:
             if self.pool is not self.model.default:
                 return False
-            self.wait_s = self.pool.ready_in_s
+            wait_s = self.pool.ready_in_s
         elif dispatcher.waiting:
-            self.wait_s = dispatcher.expected_wait_s(waiter.lane, now_s)
-            if lanes.is_pressed(waiter, self.wait_s, now_s):
+            wait_s = dispatcher.expected_wait_s(waiter.lane, now_s)
+            if lanes.is_pressed(waiter, wait_s, now_s):
                 self._cap(self._caller.request_class.degraded_max_tokens)
-        return lanes.is_in_time(waiter.lane, waiter, self.wait_s, now_s)
+        return lanes.is_in_time(waiter.lane, waiter, wait_s, now_s)
 
     def _cap(self, cap_tokens: int | None) -> None:
         call = self.call
