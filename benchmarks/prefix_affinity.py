@@ -11,7 +11,7 @@ import tempfile
 from cases import DATA, ROOT, require_data
 
 TRAFFIC = DATA / "requests/mooncake-conversation.jsonl"
-FLEETS = 7, 8, 10, 12
+FLEETS = 7, 8, 10, 12, 16
 # The longest prompts take 15 s on an idle replica. Next to nothing may be shed, since a request
 # that is shed has no first token and so would flatter the mean.
 MODEL = {

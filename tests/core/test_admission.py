@@ -90,6 +90,13 @@ def test_a_profile_that_is_far_too_hopeful_still_gives_an_engine_no_backlog():
     assert fleet.most_engine_queue <= 4  # the fourth prompt passes a step and a half, 3,072 tokens
 
 
+def test_with_no_pace_to_keep_a_gloomy_profile_holds_no_stream_back():
+    objective = Objective(ttft_s=3)
+    gloomy = replace(allowance_of(LLAMA_70B, objective, PAIRS), base_s=0.1, per_sequence_s=0.003)
+    everyone = clients(0.9 * capacity_per_s(objective), 100, 1)
+    assert met(Admitted(LLAMA_70B, objective, gloomy, 2).play(everyone)) >= 0.98 * len(everyone)
+
+
 class Desk:
     """A dispatcher whose replicas answer only when a test says so."""
 

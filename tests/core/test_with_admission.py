@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.core.world import OUTPUT_TOKENS, POOL, PROFILE, START_S, TICK_S, World, counts
+from tests.core.world import OUTPUT_TOKENS, POOL, PROFILE, SLOTS, START_S, TICK_S, World, counts
 from warmfleet.core.decision import Reason
 from warmfleet.core.explain import explain
 from warmfleet.core.schedule import Pin
@@ -67,6 +67,16 @@ def test_a_pin_wakes_a_model_until_it_ends():
     world.pin = Pin(2, world.now_s + 20 * MINUTE)
     assert set(counts(world.run(19 * MINUTE, 0))) == {2}
     assert world.run(2 * MINUTE, 0)[-1].desired == 0
+
+
+@pytest.mark.parametrize(("inferred", "allowed"), [(10, {10, 11}), (SLOTS, {SLOTS})])
+def test_an_inferred_sequence_limit_is_tried_now_and_then(inferred, allowed):
+    world, seen = shedding(1), set()
+    world.autoscaler.memory.engines.limits.max_sequences = inferred
+    for _ in range(50):
+        world.tick(0.1)
+        seen.add(world.autoscaler.estimator.allowance().max_sequences)
+    assert seen == allowed
 
 
 def test_s25_a_clients_retries_are_not_more_demand():

@@ -26,7 +26,7 @@ from warmfleet.core.readings import (
 _WINDOW_S, _WINDOW_STEPS = 10.0, 300
 _SETTLED_WINDOWS, _SETTLED_LENGTH = 100, 4  # once there are so many, they are so much longer
 _REFIT_TICKS = 60
-_RETRY_LIMIT_TICKS = 240
+_RETRY_LIMIT_TICKS = 40
 _MIX_SHIFT = 0.15
 BEYOND_SEEN = 2.0  # without a prior, trust the fit up to this multiple of the load seen
 
@@ -147,10 +147,10 @@ class Estimator:
 
     def allowance(self) -> Allowance:
         """What a gateway may put on each replica."""
-        known = self._known.limits
-        sequences, batch_tokens, kv_tokens = known.as_profile_limits(self._pool.profile)
-        # A gateway that always kept to an inferred limit would never find that it has been raised.
-        if known.max_sequences and not self._pool.profile:
+        known, prior = self._known.limits, self._pool.profile
+        sequences, batch_tokens, kv_tokens = known.as_profile_limits(prior)
+        # A gateway that always kept to an inferred limit would never find that it is wrong.
+        if known.max_sequences and not (prior and sequences >= prior.max_sequences):
             sequences += self._ticks % _RETRY_LIMIT_TICKS < 2
         limits = sequences, batch_tokens, kv_tokens
         if not self._allowed or self._allowed[:2] != (limits, self.capacity):

@@ -23,6 +23,7 @@ NO_REPLICA = -1
 _UNREAD_STEPS = 1.5  # the prompts of the current step, and a start on the next
 _KV_USED = 0.97  # answers are of uneven length, and a full cache evicts
 _KEPT_FROM_A_FLOOD = 0.5  # of the burst; a flood keeps its pace, and others find room at once
+_FIRST_TOKEN_WEIGHT = 8  # a wait for it is felt more than the same time spread over an answer
 _FIRST_SLOTS = 1 / 8
 _LEAST_READING = 0.02
 
@@ -104,7 +105,9 @@ def added_latency_s(allowance: Allowance, load: Load, ticket: Ticket, cached_tok
     others_s = step_s(
         allowance, load.unread_tokens, steps * load.sequences, steps * load.context_tokens
     )
-    return work_s + (others_s + (work_s - allowance.base_s) * load.sequences) / load.share
+    added_s = work_s + (others_s + (work_s - allowance.base_s) * load.sequences) / load.share
+    reading_s = allowance.per_prompt_token_s * (prompt_tokens + load.unread_tokens / load.share)
+    return added_s + _FIRST_TOKEN_WEIGHT * reading_s
 
 
 def room_at_s(
@@ -157,9 +160,11 @@ def note_sent(
 
 
 def note_first_token(allowance: Allowance, load: Load, ticket: Ticket, now_s: float) -> None:
-    # A prompt cannot have cost more than the time that it took, whatever the profile says.
-    charged_s = allowance.per_prompt_token_s * ticket.unread_tokens
-    load.debt_s = max(load.debt_s - max(charged_s - (now_s - ticket.sent_s), 0) / load.share, 0)
+    # A prompt that has been read is owed only for the sake of the pace, and then for no more than
+    # the time that it took, whatever the profile says.
+    owed_s = now_s - ticket.sent_s if allowance.step_limit_s < math.inf else 0.0
+    refund_s = max(allowance.per_prompt_token_s * ticket.unread_tokens - owed_s, 0)
+    load.debt_s = max(load.debt_s - refund_s / load.share, 0)
     load.unread_tokens -= ticket.unread_tokens
     ticket.unread_tokens = 0
 
