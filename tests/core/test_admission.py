@@ -223,7 +223,7 @@ def test_a_prefix_draws_requests_until_that_replica_is_too_busy():
         desk.dispatcher.note_first_token(request, desk.now_s + 0.5)
         places.append(request.target.id)
     assert len(set(places[:2])) == 1
-    assert max(Counter(places).values()) <= 16
+    assert len(set(places)) == 3 and max(Counter(places).values()) <= len(places) / 2
 
 
 def test_an_adapter_draws_requests_to_where_it_is_loaded():
