@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-import numpy as np
-
 
 @dataclass(frozen=True, slots=True)
 class Histogram:
@@ -34,11 +32,11 @@ class Tally:
         self._counts[bisect_left(self._edges, value)] += 1
         self._total += value
 
-    def observe_all(self, values: Sequence[float]) -> None:
-        if values:
-            for bucket, count in enumerate(np.bincount(np.searchsorted(self._edges, values))):
-                self._counts[bucket] += int(count)
-            self._total += float(np.sum(values))
+    def add(self, counts: Sequence[int], total: float) -> None:
+        """Many observations at once, as a count for each bucket from the first."""
+        for bucket, count in enumerate(counts):
+            self._counts[bucket] += count
+        self._total += total
 
     def histogram(self) -> Histogram:
         *at_most, count = accumulate(self._counts)

@@ -4,6 +4,8 @@ import enum
 import sys
 from array import array
 
+import numpy as np
+
 from warmfleet.core.buckets import LENGTH_EDGES, REQUEST_EDGES_S, TOKEN_GAP_EDGES_S, TTFT_EDGES_S
 from warmfleet.core.objective import Objective, is_met, time_per_output_token_s
 from warmfleet.core.samples import GatewaySample, Tally
@@ -62,7 +64,9 @@ class Ledger:
         return is_repeat
 
     def tally_gaps(self) -> Tally:
-        self._gaps_s.observe_all(self.new_gaps_s)
+        gaps_s = np.array(self.new_gaps_s)
+        counts = np.bincount(np.searchsorted(TOKEN_GAP_EDGES_S, gaps_s))
+        self._gaps_s.add(counts.tolist(), float(gaps_s.sum()))
         del self.new_gaps_s[:]
         return self._gaps_s
 
