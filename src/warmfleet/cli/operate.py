@@ -13,6 +13,7 @@ import typer
 from warmfleet.cli.options import DEFAULT_CONFIG, AsJson, Config, duration_option
 from warmfleet.cli.output import print_json
 from warmfleet.config.admin_token import read_admin_token
+from warmfleet.core.wording import duration, number
 from warmfleet.errors import InputError, WarmfleetError
 
 if TYPE_CHECKING:
@@ -110,8 +111,6 @@ def _print_gateways(status: dict[str, Any]) -> None:
 
 
 def _print_pool(pool: dict[str, Any]) -> None:
-    from warmfleet.core.wording import duration, number
-
     _print_item("why", pool["reason"])
     for problem in pool["problems"]:
         _print_item("problem", problem)
