@@ -65,7 +65,7 @@ def vllm_router(rig: Rig, engines: Sequence[Server], *options: object) -> Server
     return server
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Warmfleet(Server):
     status_port: int
 
