@@ -298,7 +298,8 @@ def test_a_failing_canary_is_rolled_back_until_it_is_resumed_or_changed(live, en
     assert Counter(send_many(live.gateway, 10))[True] == 8
     assert outcomes(live, "v2")["failed"] == failed
 
-    assert warmfleet("resume", "chat", "v2", "-c", live.config).returncode == 0
+    resumed = warmfleet("resume", "chat", "v2", "-c", live.config, "--json")
+    assert json.loads(resumed.stdout) == {"weight": 0.3}
     time.sleep(0.5)
     assert weights() == [0.5, 0.3, 0.2]
     roll_back()

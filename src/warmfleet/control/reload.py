@@ -54,9 +54,8 @@ class Reloader:
         except Exception as error:  # or one odd file would end all reloading, without a word
             is_foreseen = isinstance(error, WarmfleetError)
             why = str(error).rstrip(".") if is_foreseen else f"internal error: {error!r}"
-            if (
-                problem := f"The old settings are kept: {why}{'.' * (why[-1:] != '?')}"
-            ) != self.problem:
+            problem = f"The old settings are kept: {why}" + ("" if why.endswith("?") else ".")
+            if problem != self.problem:
                 _log.warning("%s", problem, exc_info=not is_foreseen)
             self.problem = problem
         else:
