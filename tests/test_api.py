@@ -1,5 +1,6 @@
 import json
 import math
+import os
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -112,3 +113,17 @@ def test_a_goal_that_cannot_be_meant_is_refused(name, value):
 def test_a_goal_takes_numpys_numbers_and_is_plain_json():
     goal = warmfleet.Goal(ttft_s=np.float32(3), tpot_s=None, max_replicas=np.int64(2))
     assert warmfleet.Goal(**json.loads(json.dumps(asdict(goal), allow_nan=False))) == goal
+
+
+def test_a_wrong_item_is_named_among_many():
+    decide, pages = warmfleet.Decider(warmfleet.Goal(**GOAL)).decide, dict.fromkeys("abcdefg")
+    with pytest.raises(warmfleet.InputError, match=r"^ready\['h'\] is TimeoutError"):
+        decide(0, pages | {"h": TimeoutError()})
+    with pytest.raises(warmfleet.InputError, match=r"^A key of ready is 7\."):
+        decide(0, pages | {7: None})
+
+
+def test_any_path_and_any_collection_of_names_will_do(log):
+    [entry] = (each for each in os.scandir(log.parent) if each.name == log.name)
+    assert warmfleet.load_trace(entry).expected_requests == 3
+    assert warmfleet.Decider(warmfleet.Goal(**GOAL)).decide(0, {}, {"a": 1, "b": 2}).replicas == 2

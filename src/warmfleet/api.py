@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, InstanceOf, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, InstanceOf, TypeAdapter, ValidationError
 
 from warmfleet.config import load
 from warmfleet.core.autoscaler import Autoscaler
@@ -33,6 +33,7 @@ def _within(kind: type, **bounds: Any) -> object:
 
 
 _LIMIT = Annotated[float | None, Field(gt=0, allow_inf_nan=False)]
+_PATH = Annotated[Path, BeforeValidator(lambda it: fspath(it) if isinstance(it, PathLike) else it)]
 _REPLICAS = _within(int, ge=1, le=MOST_REPLICAS)
 _ARGUMENTS: dict[str, Any] = {
     "ttft_s": _LIMIT,
@@ -43,8 +44,8 @@ _ARGUMENTS: dict[str, Any] = {
     "max_replicas": _REPLICAS,
     "start_s": _within(float, ge=0, le=DAY_S),
     "tick_s": _within(float, ge=0.01, le=3600),
-    "path": Path,
-    "lengths": Path,
+    "path": _PATH,
+    "lengths": _PATH,
     "model": str,
     "rate_scale": _within(float, gt=0, le=MAX_RATE_SCALE),
     "seed": _within(int, ge=0),
@@ -66,9 +67,10 @@ def _checked(name: str, given: object) -> Any:
     try:
         return _adapter(name).validate_python(given)
     except ValidationError as invalid:
-        raise InputError(
-            f"{name} is {reprlib.repr(given)}. {invalid.errors()[0]['msg']}."
-        ) from None
+        first = invalid.errors()[0]
+        where = "".join(f"[{step!r}]" for step in first["loc"][:1])
+        subject = f"{name}{where} is" if "[key]" not in first["loc"] else f"A key of {name} is"
+        raise InputError(f"{subject} {reprlib.repr(first['input'])}. {first['msg']}.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,7 +181,7 @@ class Decider:
         `ready` has each one's /metrics page. None, or a page of no known engine, counts as unknown.
         """
         now_s, ready = _checked("now_s", now_s), _checked("ready", ready)
-        starting = _checked("starting", starting)
+        starting = _checked("starting", [*starting] if isinstance(starting, Mapping) else starting)
         replicas, samples = self._follow(now_s, ready, starting), {}
         for name, page in ready.items():
             with suppress(WarmfleetError):

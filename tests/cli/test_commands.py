@@ -12,7 +12,7 @@ import pytest
 from tests.live import emulated, warmfleet
 from warmfleet.cli.operate import checked_url
 from warmfleet.config.admin_token import issue_admin_token, read_admin_token
-from warmfleet.config.load import load_settings
+from warmfleet.config.load import load_settings, load_whereabouts
 from warmfleet.errors import InputError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -152,3 +152,17 @@ def test_a_controllers_url_is_checked_and_its_password_is_not_repeated(url):
 def test_an_admin_token_may_end_in_a_newline(monkeypatch, tmp_path):
     monkeypatch.setenv("WARMFLEET_ADMIN_TOKEN", "sesame\n")
     assert issue_admin_token(tmp_path) == read_admin_token(None) == "sesame"
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("lisen: 127.0.0.1:1\nmodels: {}", "did you mean listen"),
+        ("listen: 127.0.0.1:1\nstatedir: here\nmodels: {}", "did you mean state_dir"),
+        ("", "models"),
+    ],
+)
+def test_a_controller_is_not_sought_at_the_defaults_by_mistake(tmp_path, text, complaint):
+    (path := tmp_path / "fleet.yaml").write_text(text)
+    with pytest.raises(InputError, match=complaint):
+        load_whereabouts(path)

@@ -205,3 +205,90 @@ def test_a_file_past_the_limit_is_refused_unread(write):
     os.truncate(path := write(log(0)), MAX_FILE_BYTES + 1)
     with pytest.raises(InputError, match="16 GiB"):
         load_trace(path)
+
+
+def timed(head, cells):
+    return f"{head},prompt_tokens,output_tokens\n" + "".join(f"{each},1,1\n" for each in cells)
+
+
+def stamp(at_s, form="%Y-%m-%d %H:%M:%S"):
+    return datetime.fromtimestamp(AT_S + at_s, UTC).strftime(form)
+
+
+@pytest.mark.parametrize("order", ["sorted", "swapped", "reversed", "shuffled"])
+@pytest.mark.parametrize(
+    ("other", "cell"),
+    [
+        ("date", lambda at_s: stamp(0, "%Y-%m-%d")),
+        ("date", lambda at_s: stamp(at_s + 36_800, "%Y-%m-%d")),  # midnight falls early in it
+        ("timestamp", lambda at_s: stamp(0)),
+        ("timestamp", lambda at_s: stamp(at_s, "%Y-%m-%d %H:%M")),
+        ("timestamp", lambda at_s: int(AT_S + at_s + at_s % 50)),  # when it ended
+    ],
+)
+def test_offsets_are_read_beside_any_clock_in_any_order(load, order, other, cell):
+    times_s = np.arange(200) * 18
+    rows = {
+        "sorted": times_s,
+        "swapped": times_s[[1, 0, *range(2, 200)]],
+        "reversed": times_s[::-1],
+        "shuffled": np.random.default_rng(0).permutation(times_s),
+    }[order]
+    trace = load(timed(f"time_s,{other}", (f"{at_s},{cell(at_s)}" for at_s in rows.tolist())))
+    assert next(trace.batches()).time_s.tolist() == times_s.tolist()
+
+
+@pytest.mark.parametrize("is_by_latency", [False, True])
+def test_a_latency_gives_way_though_it_is_sorted_or_has_blanks(load, is_by_latency):
+    rows = list(enumerate(np.random.default_rng(0).integers(100, 9000, 100).tolist()))
+    rows.sort(key=lambda row: row[is_by_latency])
+    cells = (f"{stamp(at_s)},{took_ms if at_s % 9 else ''}" for at_s, took_ms in rows)
+    assert load(timed("timestamp,time_ms", cells)).duration_s == 99
+
+
+def test_an_unused_clock_is_no_cause_for_an_error(load):
+    assert load(timed("time_s,date", ["0,01/02/2024", "5,01/02/2024"])).duration_s == 5
+
+
+@pytest.mark.parametrize("days", [1, 3])
+def test_a_log_with_no_time_of_day_is_refused(load, days):
+    cells = (f"2024-05-1{at % days},{stamp(at)}" for at in range(30))
+    with pytest.raises(InputError, match=r"no time of day.*name it timestamp"):
+        load(timed("date,created_at", cells))
+
+
+def test_a_nightly_burst_stays_a_burst(load):
+    trace = load(log(*[f"2024-05-1{day}T02:00:00.000Z" for day in range(3)] * 4))
+    assert (next(trace.batches()).time_s % 86_400).max() < 60
+
+
+@pytest.mark.parametrize("step_s", [60, 86_400])
+def test_totals_for_each_model_are_not_taken_for_a_coarse_log(load, step_s):
+    cells = (f"{stamp(at * step_s - 49_500)},{model},500" for at in range(3) for model in "abc")
+    with pytest.raises(InputError, match="Did you mean 'num_requests'"):
+        load(timed("time,model,num_requests", cells))
+
+
+def test_a_series_of_several_models_is_narrowed_to_one(load):
+    text = "time_s,model,requests\n0,chat,1\n0,code,10\n60,code,20\n60,chat,2\n"
+    assert load(text, model=Model("code")).expected_requests == 30
+    with pytest.raises(InputError, match="no row is for the model 'embed'"):
+        load(text, model=Model("embed", others=["chat"]))
+
+
+@pytest.mark.parametrize(
+    ("head", "values"), [("Time;rpm", None), ("Time;requests", "per-interval")]
+)
+def test_a_graphs_point_may_be_a_thousands_separator(load, head, values):
+    with pytest.raises(InputError, match=r"line 3.*thousands separator"):
+        load(graph(head, "980", "1.250", "1.300", between=";"), values=values)
+
+
+def test_series_that_are_left_out_beside_requests_are_named(load):
+    trace = load(graph("Time,requests,b", "6,1", "6,1"), values="per-second")
+    assert (trace.expected_requests, "is read, not 'b'" in "".join(trace.notes)) == (720, True)
+
+
+def test_a_path_is_not_taken_for_a_unit(load):
+    with pytest.raises(InputError, match="Did you mean"):
+        load("time,path,tokens_in,tokens_out\n2024-01-31 13:45:00,/api/req/1,5,5\n")

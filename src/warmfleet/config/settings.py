@@ -167,8 +167,18 @@ class Settings(Section):
         return self.models[model].whole(model, self.tick_s, overflow)
 
 
-class Whereabouts(Section, extra="ignore"):
+class Whereabouts(Section):
     """Enough to reach a controller, which keeps running when the rest of its file has a mistake."""
 
     listen: Listen = Field(_LISTEN, validate_default=True)
     state_dir: NearbyPath = Field(_STATE_DIR, validate_default=True)
+    models: Any  # or it is some other file
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_the_rest(cls, data: object) -> object:
+        """An unknown key stays an error, since it may be one of these two, misspelt."""
+        if not isinstance(data, dict):
+            return data
+        known = {each.alias or name for name, each in Settings.model_fields.items()}
+        return {key: data[key] for key in data if key in cls.model_fields or key not in known}

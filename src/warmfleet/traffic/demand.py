@@ -12,6 +12,7 @@ from warmfleet.traffic.generate import LENGTH_SIGMA, log_normal_tokens
 from warmfleet.traffic.graph import is_graph, read_counts, refuse_rates
 from warmfleet.traffic.limits import MAX_INTERVALS, MAX_RATE, MAX_TOKENS, check_requests
 from warmfleet.traffic.log import Lengths
+from warmfleet.traffic.rows import Model, select_rows
 from warmfleet.traffic.table import Table
 from warmfleet.traffic.times import Hints, read_times
 from warmfleet.traffic.trace import Trace
@@ -20,9 +21,15 @@ _JITTER = 0.02  # of an interval: how far a collector's clock may stray from the
 
 
 def read_demand(
-    table: Table, lengths: Lengths | None, hints: Hints, rate_scale: float, seed: int
+    table: Table,
+    model: Model | None,
+    lengths: Lengths | None,
+    hints: Hints,
+    rate_scale: float,
+    seed: int,
 ) -> Trace:
     table.require(Field.TIME)
+    select_rows(table, model)
     times = read_times(table, hints)
     interval_s, intervals = _grid(table, times.since_first_s)
     if is_graph(table, hints.values):

@@ -98,8 +98,10 @@ def _is_own(name: str) -> bool:
 
 def _series(table: Table) -> list[int]:
     """The columns to sum. One named `status`, say, or not at all, needs a unit to be among them."""
-    found = []
-    for column in Field.REQUESTS.positions(table.names)[:1] or _columns(table):
+    found, named = [], Field.REQUESTS.positions(table.names)[:1]
+    if named and (others := [name for name in table.names if _is_own(name)]):
+        table.note(f"only the column {quoted(table.names[named[0]])} is read, not {listed(others)}")
+    for column in named or _columns(table):
         name = table.names[column]
         if not table.holds(column, r"bool_or(regexp_matches(cell, '^\W*\d'))"):
             table.note(f"the column {quoted(name)} has no numbers, and is left out")
@@ -111,7 +113,7 @@ def _series(table: Table) -> list[int]:
 
 
 def _has_unit(table: Table, column: int) -> bool:
-    return table.holds(column, "bool_or(contains(lower(cell), 'req/'))")
+    return table.holds(column, r"bool_or(regexp_matches(lower(cell), '(^|[\d ])req/(s|m|min)$'))")
 
 
 def _units(table: Table, column: int) -> set[Values | None]:
@@ -130,6 +132,8 @@ def _numbers(table: Table, column: int) -> NDArray[np.float64]:
     is_grouped = f"regexp_full_match({digits}, '{GROUPED_DIGITS}')"
     has_commas = table.holds(column, f"bool_or(contains({digits}, ',') AND NOT {is_grouped})")
     is_doubtful = f"{is_grouped} AND contains({digits}, '{'.' if has_commas else ','}')"
+    if table.delimiter and table.is_grouped(Field.REQUESTS):  # 980 and 1.250 may also be rates
+        is_doubtful = is_grouped
     table.refuse(
         Field.REQUESTS,
         table.values(Field.REQUESTS, is_doubtful) == 1,

@@ -32,7 +32,7 @@ def load_trace(
 
     A file with a `requests` column is a demand series, which draws on the request log `lengths`.
     `time_unit`, `date_order` and `values` settle what the file leaves open.
-    Of a log that covers several models, only the rows of `model` are read.
+    Of a file that covers several models, only the rows of `model` are read.
     """
     if not 0 < rate_scale <= MAX_RATE_SCALE:
         raise InputError(
@@ -49,7 +49,7 @@ def load_trace(
     with open_table(path) as table:
         if Field.REQUESTS in table or is_graph(table, values):
             drawn_from = load_lengths(lengths, model, table.notes) if lengths else None
-            return read_demand(table, drawn_from, hints, rate_scale, seed)
+            return read_demand(table, model, drawn_from, hints, rate_scale, seed)
         if lengths:
             table.note("a request log has its own lengths, so --lengths is not used")
         return read_log(table, model, hints, rate_scale, seed)

@@ -44,10 +44,10 @@ def read_log(
     table.require(Field.PROMPT, Field.OUTPUT)
     select_rows(table, model)
     times = read_times(table, hints)
+    _refuse_demand_series(table, times.since_first_s)
     arrivals_s = _spread_if_coarse(table, times, seed)
     order = np.argsort(arrivals_s, kind="stable")
     time_s = arrivals_s[order]
-    _refuse_demand_series(table, time_s)
     if key(table.name(Field.TIME)) == key("time_s") and not times.is_unix:
         if times.first_s <= _OWN_ZERO_WITHIN_S:
             time_s = (time_s + times.first_s).round(6)
@@ -98,10 +98,18 @@ def _spread_if_coarse(table: Table, times: Times, seed: int) -> NDArray[np.float
     time_s = times.since_first_s
     if not times.is_unix or times.first_s % 60 or (time_s % 60).any():
         return time_s
-    if len(np.unique(time_s)) > len(time_s) / 2:
+    moments_s, rows = np.unique(time_s, return_counts=True)
+    if rows[rows > 1].sum() <= len(time_s) / 2:
         return time_s
-    steps = (("day", DAY_S), ("hour", 3600)) if time_s.any() else ()
-    name, step_s = next((each for each in steps if not (time_s % each[1]).any()), ("minute", 60))
+    if not ((times.first_s + moments_s) % DAY_S).any():
+        table.refuse_row(
+            Field.TIME,
+            0,
+            "has no time of day, and nor has any other row. If another column has, name it "
+            "timestamp. If the rows are daily totals, add a requests column",
+        )
+    is_hourly = not (moments_s % 3600).any() and 3600 in np.diff(moments_s)
+    name, step_s = ("hour", 3600) if is_hourly else ("minute", 60)
     table.note(f"times are only to the {name}, so requests arrive at random within it")
     return (time_s + np.random.default_rng(seed).uniform(0, step_s, len(time_s))).round(6)
 
@@ -151,7 +159,7 @@ def _refuse_demand_series(table: Table, time_s: NDArray[np.float64]) -> None:
     """A series whose `requests` is misspelt would pass for a log of a few huge requests."""
     counts_requests = any(re.search(r"requests|requestcount|^count$", key(n)) for n in table.names)
     if counts_requests or Field.REQUESTS.lookalike(table.names, MISSPELT):
-        spacings_s = np.diff(time_s).round(3)
+        spacings_s = np.diff(np.sort(time_s)).round(3)
         if len(spacings_s) and np.mean(spacings_s == spacings_s.min()) > 0.5:
             table.refuse_missing(Field.REQUESTS)
 

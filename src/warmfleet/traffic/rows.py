@@ -1,4 +1,4 @@
-"""Which rows of a request log are replayed."""
+"""Which rows of a traffic file are replayed."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ def _keep_model(table: Table, model: Model) -> None:
     elif model.others is None or any(name in model.others for name in names):
         raise InputError(
             f"{table.path}: no row is for the model {quoted(model.name)}, only for "
-            f"{listed(names)}. Pass another --model, or another log."
+            f"{listed(names)}. Pass another --model, or another file."
         )
     else:  # it comes from some other fleet, whose names mean nothing here
         table.note(f"no row names {quoted(model.name)}, so those of {listed(names)} are replayed")

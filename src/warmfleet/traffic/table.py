@@ -128,7 +128,7 @@ class Table:
     def counts(self, field: Field, *, may_be_blank: bool = False) -> NDArray[np.float64]:
         """Whole numbers from zero up, with NaN for a blank cell."""
         number = "cell"
-        if self.delimiter and self._is_grouped(field):
+        if self.delimiter and self.is_grouped(field):
             self.note(f"{quoted(self.name(field))} is read with thousands separators")
             number = r"regexp_replace(cell, '\D', '', 'g')"
         elif self.delimiter:
@@ -149,6 +149,18 @@ class Table:
         )
         return counts
 
+    def is_grouped(self, field: Field) -> bool:
+        """Whether the whole column is written as 980 and 1,250, in the way of the file's locale.
+
+        It takes both: with three decimals, the first would have been 980,000.
+        """
+        mark = {",": ",", ";": "."}.get(self.delimiter or "", "")
+        short = r"regexp_full_match(cell, '\d{1,3}')"
+        grouped = rf"regexp_full_match(cell, '[1-9]\d{{0,2}}([\pZ{mark}]\d{{3}})+')"
+        is_settled = rf"bool_or({short} OR regexp_matches(cell, '\pZ|\D\d+\D'))"
+        is_all = f"bool_and(cell = '' OR {short} OR {grouped})"
+        return all(self.holds(field, each) for each in (f"bool_or({grouped})", is_all, is_settled))
+
     def refuse(self, field: Field, bad: NDArray[np.bool_], complaint: str) -> None:
         """Raise for the first bad row, if there is one."""
         if bad.any():
@@ -166,18 +178,6 @@ class Table:
 
     def place(self, row: int) -> str:
         return self._source.place(self._source_row(row))
-
-    def _is_grouped(self, field: Field) -> bool:
-        """Whether the whole column is written as 980 and 1,250, in the way of the file's locale.
-
-        It takes both: with three decimals, the first would have been 980,000.
-        """
-        mark = {",": ",", ";": "."}.get(self.delimiter or "", "")
-        short = r"regexp_full_match(cell, '\d{1,3}')"
-        grouped = rf"regexp_full_match(cell, '[1-9]\d{{0,2}}([\pZ{mark}]\d{{3}})+')"
-        is_settled = rf"bool_or({short} OR regexp_matches(cell, '\pZ|\D\d+\D'))"
-        is_all = f"bool_and(cell = '' OR {short} OR {grouped})"
-        return all(self.holds(field, each) for each in (f"bool_or({grouped})", is_all, is_settled))
 
     def _source_row(self, row: int) -> int:
         return row if self._kept is None else int(self._kept[row])

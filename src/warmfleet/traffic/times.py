@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.core.units import DAY_S
+from warmfleet.errors import InputError
 from warmfleet.traffic.columns import Field, key
 from warmfleet.traffic.dates import DateOrder, is_date, read_dates_s
 from warmfleet.traffic.graph import Values
@@ -19,6 +20,7 @@ PER_SECOND: dict[TimeUnit, float] = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 _UNIT_IN_NAME: dict[str, TimeUnit] = {"times": "s", "timems": "ms", "timestampms": "ms"}
 _ROUNDED = r"\d[.,]\d{1,5}[eE]\+?\d+"
+_ANY_NUMBER = "try_cast(replace(cell, ',', '.') AS DOUBLE)"
 _MOONCAKE_COLUMNS = {"timestamp", "inputlength", "outputlength"}
 _EARLIEST_UNIX_S = 1e9  # 2001
 _EARLIEST_SERIAL_DAY, _LATEST_SERIAL_DAY = 40_000, 60_000  # 2009 to 2064, in a spreadsheet
@@ -41,7 +43,7 @@ class Times:
 
 
 def read_times(table: Table, hints: Hints) -> Times:
-    _pass_over_durations(table)
+    _pass_over_durations(table, hints)
     table.note_choice(Field.TIME)
     if is_date(table.text(Field.TIME, 0)):
         seconds, is_unix = read_dates_s(table, hints.date_order), True
@@ -73,19 +75,37 @@ def read_times(table: Table, hints: Hints) -> Times:
     return Times((seconds - first_s).round(6), first_s, is_unix)
 
 
-def _pass_over_durations(table: Table) -> None:
-    """Beside a clock, a `time_ms` of small numbers in no order may be how long requests took."""
+def _pass_over_durations(table: Table, hints: Hints) -> None:
+    """Beside a clock, a `time_ms` that does not rise with it is how long requests took."""
     named, *others = Field.TIME.positions(table.names)
     if not others or _is_clock(table):
         return
-    steps = np.diff(table.values(Field.TIME, "try_cast(replace(cell, ',', '.') AS DOUBLE)"))
-    if np.isnan(steps).any() or not len(steps) or (steps > 0).any() != (steps < 0).any():
-        return
+    numbers = table.values(Field.TIME, _ANY_NUMBER)
     for column in others:
         table.read_as(Field.TIME, column)
-        if _is_clock(table):
+        if _is_clock(table) and not _rises_with(numbers, _clock_order(table, hints)):
             return
     table.read_as(Field.TIME, named)
+
+
+def _clock_order(table: Table, hints: Hints) -> NDArray[np.float64]:
+    """This column may go unused, so it is no reason for a note or an error yet."""
+    numbers, noted = table.values(Field.TIME, _ANY_NUMBER), len(table.notes)
+    try:
+        is_dated = is_date(table.text(Field.TIME, 0))
+        return read_dates_s(table, hints.date_order) if is_dated else numbers
+    except InputError:
+        return np.arange(len(numbers), dtype=float)
+    finally:
+        del table.notes[noted:]
+
+
+def _rises_with(numbers: NDArray[np.float64], clock: NDArray[np.float64]) -> bool:
+    """Judged on rows half a trace apart, so neither jitter nor a coarse clock counts against it."""
+    order = np.argsort(clock, kind="stable")
+    earlier, later = order[: (len(order) + 1) // 2], order[len(order) // 2 :]
+    rises = (numbers[later] > numbers[earlier])[clock[later] > clock[earlier]]
+    return bool(rises.sum() >= 0.75 * len(rises))
 
 
 def _is_clock(table: Table) -> bool:
