@@ -113,7 +113,8 @@ def _series(table: Table) -> list[int]:
 
 
 def _has_unit(table: Table, column: int) -> bool:
-    return table.holds(column, r"bool_or(regexp_matches(lower(cell), '(^|[\d ])req/(s|m|min)$'))")
+    units = "|".join(_UNITS)
+    return table.holds(column, rf"bool_or(regexp_matches(lower(cell), '(^|[\d ])({units})$'))")
 
 
 def _units(table: Table, column: int) -> set[Values | None]:

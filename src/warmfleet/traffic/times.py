@@ -83,19 +83,20 @@ def _pass_over_durations(table: Table, hints: Hints) -> None:
     numbers = table.values(Field.TIME, _ANY_NUMBER)
     for column in others:
         table.read_as(Field.TIME, column)
-        if _is_clock(table) and not _rises_with(numbers, _clock_order(table, hints)):
+        if _is_clock(table) and not _rises_with(numbers, _clock_order(table, hints, len(numbers))):
             return
     table.read_as(Field.TIME, named)
 
 
-def _clock_order(table: Table, hints: Hints) -> NDArray[np.float64]:
+def _clock_order(table: Table, hints: Hints, rows: int) -> NDArray[np.float64]:
     """This column may go unused, so it is no reason for a note or an error yet."""
-    numbers, noted = table.values(Field.TIME, _ANY_NUMBER), len(table.notes)
+    if not is_date(table.text(Field.TIME, 0)):
+        return table.values(Field.TIME, _ANY_NUMBER)
+    noted = len(table.notes)
     try:
-        is_dated = is_date(table.text(Field.TIME, 0))
-        return read_dates_s(table, hints.date_order) if is_dated else numbers
+        return read_dates_s(table, hints.date_order)
     except InputError:
-        return np.arange(len(numbers), dtype=float)
+        return np.arange(rows, dtype=float)
     finally:
         del table.notes[noted:]
 
