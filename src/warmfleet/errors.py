@@ -1,5 +1,10 @@
 """The errors that warmfleet reports to a person, without a traceback."""
 
+import errno
+
+# Files, socket buffers, memory and local ports.
+_EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL}
+
 
 class WarmfleetError(Exception):
     """Something failed that the message explains. The command exits with `exit_code`."""
@@ -11,3 +16,8 @@ class InputError(WarmfleetError):
     """A file or option is wrong. The message names the file, place, value and likely fix."""
 
     exit_code = 2
+
+
+def is_own_failure(error: BaseException) -> bool:
+    """Whether this process ran out of something, which says nothing of the server it called."""
+    return isinstance(error, OSError) and error.errno in _EXHAUSTED
