@@ -98,6 +98,11 @@ class PoolTraffic:
     def ejected(self, now_s: float) -> list[str]:
         return sorted({each for source in self._live(now_s) for each in source.report.ejected})
 
+    def problems(self, now_s: float) -> list[str]:
+        """Sentences for the operator."""
+        ejected = ", ".join(self.ejected(now_s))
+        return [f"Ejected by a gateway for failing or stalling: {ejected}."] if ejected else []
+
     def _live(self, now_s: float) -> list[_Source]:
         heard = (each for each in self._sources.values() if now_s - each.heard_s <= SILENT_AFTER_S)
         return [source for source in heard if not source.has_stopped]
