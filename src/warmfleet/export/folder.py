@@ -16,6 +16,7 @@ from warmfleet.core.wording import listed
 from warmfleet.errors import InputError
 from warmfleet.traffic.columns import Field, key
 from warmfleet.traffic.formats import open_source
+from warmfleet.traffic.numbers import read_whole
 from warmfleet.traffic.table import Table
 from warmfleet.traffic.times import Hints, read_times
 
@@ -161,7 +162,7 @@ class _CountTable(Table):
                 "Name the columns time, ready and starting."
             )
         self._choose(Field.REQUESTS, positions)
-        return self.counts(Field.REQUESTS, may_be_blank=True)
+        return read_whole(self, Field.REQUESTS, may_be_blank=True)
 
 
 def _read_replicas(path: Path) -> tuple[Floats, Floats, Floats]:

@@ -12,6 +12,7 @@ from warmfleet.traffic.generate import LENGTH_SIGMA, log_normal_tokens
 from warmfleet.traffic.graph import is_graph, read_counts, refuse_rates
 from warmfleet.traffic.limits import MAX_INTERVALS, MAX_RATE, MAX_TOKENS, check_requests
 from warmfleet.traffic.log import Lengths
+from warmfleet.traffic.numbers import read_whole
 from warmfleet.traffic.rows import Model, select_rows
 from warmfleet.traffic.table import Table
 from warmfleet.traffic.times import Hints, read_times
@@ -36,7 +37,7 @@ def read_demand(
         requests = _whole(read_counts(table, hints.values, interval_s), intervals)
     else:
         refuse_rates(table)
-        requests = table.counts(Field.REQUESTS, may_be_blank=True)
+        requests = read_whole(table, Field.REQUESTS, may_be_blank=True)
     _check_requests(table, requests, interval_s, rate_scale)
     prompt_means, output_means = (
         _mean_tokens(table, field, requests, needed=lengths is None)
@@ -154,7 +155,7 @@ def _mean_tokens(
             )
         return np.full(len(requests), np.nan)
 
-    totals = table.counts(field, may_be_blank=True)
+    totals = read_whole(table, field, may_be_blank=True)
     busy = requests > 0
     if needed:
         table.refuse(

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from warmfleet.core.wording import listed, quoted
 from warmfleet.errors import InputError
 from warmfleet.traffic.columns import MISSPELT, Field, is_known, key
-from warmfleet.traffic.table import GROUPED_DIGITS, Table
+from warmfleet.traffic.numbers import without_separators
+from warmfleet.traffic.table import Table
 
 Values = Literal["per-second", "per-minute", "per-interval"]
 
@@ -129,18 +130,9 @@ def _units(table: Table, column: int) -> set[Values | None]:
 def _numbers(table: Table, column: int) -> NDArray[np.float64]:
     table.read_as(Field.REQUESTS, column)
     digits, prefix = (f"regexp_extract(cell, '{_CELL}', {at})" for at in (1, 2))
-    # Grafana writes a decimal point in every locale; a spreadsheet may have made it a comma.
-    is_grouped = f"regexp_full_match({digits}, '{GROUPED_DIGITS}')"
-    has_commas = table.holds(column, f"bool_or(contains({digits}, ',') AND NOT {is_grouped})")
-    is_doubtful = f"{is_grouped} AND contains({digits}, '{'.' if has_commas else ','}')"
-    if table.delimiter and table.is_grouped(Field.REQUESTS):  # 980 and 1.250 may also be rates
-        is_doubtful = is_grouped
-    table.refuse(
-        Field.REQUESTS,
-        table.values(Field.REQUESTS, is_doubtful) == 1,
-        "may have a decimal mark or a thousands separator. Remove the separator, or write a "
-        "fourth decimal",
-    )
+    # Grafana writes a decimal point in every locale, and a spreadsheet leaves a cell with a unit.
+    is_point_decimal = table.delimiter in (",", None) or _has_unit(table, column)
+    digits = without_separators(table, Field.REQUESTS, digits, is_point_decimal=is_point_decimal)
     numbers = table.values(
         Field.REQUESTS,
         f"""CASE WHEN lower(cell) IN ('', 'nan', 'null', 'undefined') THEN NULL

@@ -13,6 +13,7 @@ from warmfleet.core.units import DAY_S
 from warmfleet.errors import InputError
 from warmfleet.traffic.columns import MISSPELT, Field, key
 from warmfleet.traffic.limits import MAX_RATE, MAX_TOKENS, check_requests
+from warmfleet.traffic.numbers import read_whole
 from warmfleet.traffic.prefixes import chained, infer_block_tokens
 from warmfleet.traffic.rows import Model, select_rows
 from warmfleet.traffic.table import Table
@@ -115,7 +116,7 @@ def _spread_if_coarse(table: Table, times: Times, seed: int) -> NDArray[np.float
 
 
 def _tokens(table: Table, field: Field) -> NDArray[np.int32]:
-    tokens = table.counts(field)
+    tokens = read_whole(table, field)
     table.refuse(
         field,
         tokens > MAX_TOKENS,

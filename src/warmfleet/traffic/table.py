@@ -15,9 +15,6 @@ from warmfleet.traffic.columns import Field, key
 from warmfleet.traffic.formats import Csv, Source, open_source
 from warmfleet.traffic.limits import MAX_BLOCKS
 
-# 1.000 is a thousand to some and one to others.
-GROUPED_DIGITS = r"[1-9]\d{0,2}[.,]\d{3}"
-
 
 class Table:
     """Cells are read through SQL expressions over `cell`, which is trimmed and never NULL."""
@@ -124,42 +121,6 @@ class Table:
         if self._kept is not None:
             hashes = hashes[np.repeat(np.isin(np.arange(len(counts)), self._kept), counts)]
         return self._only_kept(counts), hashes
-
-    def counts(self, field: Field, *, may_be_blank: bool = False) -> NDArray[np.float64]:
-        """Whole numbers from zero up, with NaN for a blank cell."""
-        number = "cell"
-        if self.delimiter and self.is_grouped(field):
-            self.note(f"{quoted(self.name(field))} is read with thousands separators")
-            number = r"regexp_replace(cell, '\D', '', 'g')"
-        elif self.delimiter:
-            number = f"""CASE WHEN NOT regexp_full_match(cell, '{GROUPED_DIGITS}')
-                THEN replace(cell, ',', '.') END"""
-        counts = self.values(
-            field,
-            f"""CASE WHEN cell = '' THEN NULL
-                WHEN isfinite(try_cast({number} AS DOUBLE)) THEN try_cast({number} AS DOUBLE)
-                ELSE -1 END""",
-        )
-        blank = np.isnan(counts)
-        self.refuse(
-            field,
-            (blank & (not may_be_blank)) | (counts < 0) | (~blank & (counts != np.floor(counts))),
-            "is not a count. Write a whole number from 0 up, without thousands separators"
-            + (", or leave the cell blank if it is unknown" if may_be_blank else ""),
-        )
-        return counts
-
-    def is_grouped(self, field: Field) -> bool:
-        """Whether the whole column is written as 980 and 1,250, in the way of the file's locale.
-
-        It takes both: with three decimals, the first would have been 980,000.
-        """
-        mark = {",": ",", ";": "."}.get(self.delimiter or "", "")
-        short = r"regexp_full_match(cell, '\d{1,3}')"
-        grouped = rf"regexp_full_match(cell, '[1-9]\d{{0,2}}([\pZ{mark}]\d{{3}})+')"
-        is_settled = rf"bool_or({short} OR regexp_matches(cell, '\pZ|\D\d+\D'))"
-        is_all = f"bool_and(cell = '' OR {short} OR {grouped})"
-        return all(self.holds(field, each) for each in (f"bool_or({grouped})", is_all, is_settled))
 
     def refuse(self, field: Field, bad: NDArray[np.bool_], complaint: str) -> None:
         """Raise for the first bad row, if there is one."""

@@ -13,7 +13,8 @@ from warmfleet.traffic.columns import Field, key
 from warmfleet.traffic.dates import DateOrder, is_date, read_dates_s
 from warmfleet.traffic.graph import Values
 from warmfleet.traffic.limits import LATEST_UNIX_S, MAX_DAYS
-from warmfleet.traffic.table import GROUPED_DIGITS, Table
+from warmfleet.traffic.numbers import without_separators
+from warmfleet.traffic.table import Table
 
 TimeUnit = Literal["s", "ms", "us", "ns"]
 PER_SECOND: dict[TimeUnit, float] = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -121,17 +122,10 @@ def _middle(values: NDArray[np.float64]) -> float:
 
 def _numbers(table: Table) -> NDArray[np.float64]:
     number = "cell"
-    if table.delimiter not in (",", None):  # as saved where the comma is the decimal mark
-        grouped, short = (f"regexp_full_match(cell, '{p}')" for p in (GROUPED_DIGITS, r"\d{1,3}"))
-        if table.holds(Field.TIME, f"bool_or({short}) AND bool_and({short} OR {grouped})"):
-            table.refuse(
-                Field.TIME,
-                table.values(Field.TIME, grouped) == 1,
-                "may have a decimal mark or a thousands separator. Remove the separator, or "
-                "write a fourth decimal",
-            )
-        if table.holds(Field.TIME, "bool_or(contains(cell, ','))"):
-            number = "translate(cell, ',.', '.?')"  # beside decimal commas, a point is an error
+    if table.delimiter:
+        number = without_separators(table, Field.TIME, is_point_decimal=table.delimiter == ",")
+        if table.delimiter != "," and table.holds(Field.TIME, f"bool_or(contains({number}, ','))"):
+            number = f"translate({number}, ',.', '.?')"  # beside decimal commas, a point is wrong
     numbers = table.values(Field.TIME, f"try_cast({number} AS DOUBLE)")
     table.refuse(
         Field.TIME,
