@@ -31,7 +31,7 @@ def run(engine):
 def test_requests_share_their_steps():
     a, b = Job(10, 3), Job(20, 2)
     steps = run(engine_with([a, b]))
-    assert [step.emitting for step in steps] == [[a, b], [a, b], [a]]
+    assert [list(step.gains) for step in steps] == [[a, b], [a, b], [a]]
     # Both prompts; contexts of 11 and 21; a context of 12.
     assert [step.duration_s for step in steps] == pytest.approx([1030, 1200.032, 1100.012], 1e-9)
 
@@ -40,7 +40,7 @@ def test_a_long_prompt_gets_what_decoding_leaves_of_each_step():
     short, long = Job(10, 4), Job(100, 1)
     steps = run(engine_with([short, long]))
     assert [step.tokens for step in steps] == [10 + 40, 1 + 49, 1 + 11, 1]
-    assert [step.emitting for step in steps] == [[short], [short], [short, long], [short]]
+    assert [list(step.gains) for step in steps] == [[short], [short], [short, long], [short]]
     assert steps[1].duration_s == pytest.approx(1000 + 49 + 100 + 0.011, 1e-9)
 
 
@@ -61,7 +61,7 @@ def test_a_full_cache_evicts_the_newest_which_recomputes_its_context():
     steps = run(engine_with([old, new], kv_tokens=24))
     # After two steps each holds 12 tokens, so there is no room for a third.
     assert [step.preempted for step in steps] == [[], [], [new], [], [], []]
-    assert [step.emitting for step in steps] == [[old, new]] * 2 + [[old]] * 2 + [[new]] * 2
+    assert [list(step.gains) for step in steps] == [[old, new]] * 2 + [[old]] * 2 + [[new]] * 2
     assert [step.tokens for step in steps] == [20, 2, 1, 1, 12, 1]
 
 
@@ -72,7 +72,7 @@ def test_an_abort_frees_its_place_and_gains_no_token():
     engine.abort(a)
     engine.abort(b)
     assert (engine.end_step(step), engine.kv_used_tokens) == ([], 0)
-    assert [step.emitting for step in run(engine)] == [[c]]
+    assert [list(step.gains) for step in run(engine)] == [[c]]
 
 
 @given(
@@ -90,7 +90,7 @@ def test_every_job_finishes_and_no_limit_is_passed(lengths, sequences, batch_tok
         step = engine.begin_step()
         assert 0 < step.tokens <= batch_tokens
         assert len(engine.running) <= sequences
-        assert engine.kv_used_tokens + len(step.emitting) <= kv_tokens
+        assert engine.kv_used_tokens + len(step.gains) <= kv_tokens
         engine.end_step(step)
     assert [job.generated for job in jobs] == [output for _, output in lengths]
 
@@ -121,3 +121,19 @@ def test_an_evicted_job_finds_its_own_prefix_but_reports_its_first_hit():
     engine.add(new := Job(10, 4, (3, 4)))
     assert [step.tokens for step in run(engine)] == [20, 2, 1, 1, 12 - 8, 1]
     assert new.cached_tokens == 0
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 40), st.integers(1, 20)), min_size=1, max_size=15),
+    st.floats(1, 8),
+    st.integers(1, 50),
+)
+def test_with_speculation_every_job_ends_at_its_length_inside_the_cache(lengths, each, budget):
+    jobs = [Job(*pair) for pair in lengths]
+    engine = engine_with(jobs, tokens_per_step=each, max_batch_tokens=budget, kv_tokens=60)
+    for _ in range(20_000):
+        if engine.in_flight:
+            step = engine.begin_step()
+            assert engine.kv_used_tokens + sum(step.gains.values()) <= 60
+            engine.end_step(step)
+    assert [job.generated for job in jobs] == [output for _, output in lengths]

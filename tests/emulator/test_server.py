@@ -206,17 +206,18 @@ async def test_steps_take_their_time_and_a_stalled_loop_adds_none():
 
 
 @asynccontextmanager
-async def process(start_s):
+async def process(start_s, shutdown_timeout_s=0):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     script = f"""
 import asyncio, sys, uvloop
 from warmfleet.core.profile import Profile
-from warmfleet.emulator.server import serve
+from warmfleet.emulator.server import Options, serve
 assert not {{"numpy", "scipy", "numba"}} & set(sys.modules)
+options = Options(shutdown_timeout_s={shutdown_timeout_s})
 async def main():
     asyncio.get_running_loop().call_later(0.05, lambda: print("starting", flush=True))
-    await serve({SLOW!r}, "chat", "127.0.0.1", {port}, {start_s})
+    await serve({SLOW!r}, "chat", "127.0.0.1", {port}, {start_s}, options)
 uvloop.run(main())
 """
     pipe = asyncio.subprocess.PIPE
@@ -245,16 +246,34 @@ async def test_a_starting_emulator_refuses_connections_and_can_be_stopped():
         await terminate(child)
 
 
-async def test_sigterm_cuts_a_stream():
-    async with process(start_s=0.2) as (child, port):
-        url = f"http://127.0.0.1:{port}"
-        await sample_when(url)
-        body = {"prompt": "hi", "max_tokens": 1900, "stream": True} | EXACT
-        async with aiohttp.request("POST", url + "/v1/completions", json=body) as response:
-            assert (await response.content.readline()).startswith(b"data: {")
-            await terminate(child)
-            with pytest.raises(aiohttp.ClientPayloadError):
-                await response.read()
+def client_of(port):
+    return openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0)
+
+
+@pytest.mark.parametrize("timeout_s", [0, 0.1])
+async def test_sigterm_ends_requests_with_200_and_abort(timeout_s):
+    async with process(0.2, timeout_s) as (child, port), client_of(port) as client:
+        await sample_when(root_of(client))
+        stream = await chat(client, max_tokens=1900, stream=True, extra_body=EXACT)
+        await anext(stream)
+        queued = asyncio.create_task(chat(client))
+        await sample_when(root_of(client), lambda sample: sample.waiting == 1)
+        await terminate(child)
+        assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "abort"
+        assert (await queued).choices[0].finish_reason == "abort"
+
+
+async def test_with_a_shutdown_timeout_requests_finish_and_new_ones_are_aborted():
+    async with process(0.2, shutdown_timeout_s=600) as (child, port), client_of(port) as client:
+        await sample_when(root_of(client))
+        stream = await chat(client, max_tokens=75, stream=True, extra_body=EXACT)
+        await anext(stream)
+        child.send_signal(signal.SIGTERM)
+        for _ in range(5):  # for the signal to arrive
+            await anext(stream)
+        assert (await chat(client)).choices[0].finish_reason == "abort"
+        assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "length"
+        assert await asyncio.wait_for(child.wait(), 10) == 0
 
 
 async def test_a_port_in_use_is_named():

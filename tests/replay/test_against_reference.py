@@ -123,6 +123,7 @@ def random_case(seed):
         max_sequences=int(random.choice([2, 16, 128])),
         max_batch_tokens=int(random.choice([8, 256, 2048])),
         kv_tokens=int(random.choice([600, 2500, 400_000])),
+        tokens_per_step=(1, 1, 2.4, 4)[seed // 2 % 4],
     )
     settings = pool(
         Objective(2, 0.15, 30), start_s=random.uniform(0, 50), release_s=random.choice([0, 40])
@@ -165,8 +166,9 @@ def test_the_random_cases_reach_evictions_and_abandoned_requests():
 
 
 @pytest.mark.parametrize("kv_tokens", [440_000, 30_000])
-def test_the_model_counts_what_the_emulator_publishes(kv_tokens):
-    profile = replace(LLAMA_70B, kv_tokens=kv_tokens)
+@pytest.mark.parametrize("tokens_per_step", [1, 2.4])
+def test_the_model_counts_what_the_emulator_publishes(kv_tokens, tokens_per_step):
+    profile = replace(LLAMA_70B, kv_tokens=kv_tokens, tokens_per_step=tokens_per_step)
     trace = with_conversations(poisson(2, 300, lengths(400, 200)), 512, turns=3)
     [requests] = trace.batches()
     end_s = requests.time_s[-1] + 0.5

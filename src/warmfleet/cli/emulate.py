@@ -23,6 +23,14 @@ def emulate(
         typer.Option("--adapter", metavar="NAME", help="A LoRA adapter to serve. Repeatable."),
     ] = None,
     max_adapters: Annotated[int, typer.Option(min=1, help="How many stay loaded.")] = 1,
+    max_model_len: Annotated[
+        int | None,
+        typer.Option(min=2, help="The most tokens in a request.", show_default="the KV cache"),
+    ] = None,
+    shutdown_timeout_s: Annotated[
+        float,
+        duration_option("--shutdown-timeout", "How long requests may go on after SIGTERM.", "0s"),
+    ] = 0.0,
 ) -> None:
     """Serve an emulated engine that behaves as a profile says.
 
@@ -34,5 +42,12 @@ def emulate(
     from warmfleet.emulator.server import Options, serve
 
     api_key = os.environ.get("VLLM_API_KEY")
-    options = Options(prefix_cache, tuple(adapters or ()), max_adapters, api_key)
+    options = Options(
+        prefix_cache,
+        tuple(adapters or ()),
+        max_adapters,
+        api_key,
+        max_model_len,
+        shutdown_timeout_s,
+    )
     uvloop.run(serve(load_profile(profile), model, host, port, start_s, options))

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from warmfleet.config.fields import Section, Version
-from warmfleet.core.profile import Profile
+from warmfleet.core.profile import MOST_TOKENS_PER_STEP, Profile
 
 _SLOWEST_MS = 600_000
 _LIMIT_HINTS = {
@@ -53,6 +53,8 @@ class ProfileFile(Section):
     """How long an engine's step takes, in milliseconds."""
     overhead_ms: float = Field(0, ge=0, le=_SLOWEST_MS, examples=[9])
     """Added to each request before it reaches the engine, whose own metrics leave it out."""
+    tokens_per_step: float = Field(1, ge=1, le=MOST_TOKENS_PER_STEP, examples=[2.4])
+    """The mean tokens that a step gives a request: above 1 with speculative decoding."""
     max_sequences: int = Field(ge=1, le=100_000, examples=[128])
     """The most requests running at once."""
     max_batch_tokens: int = Field(ge=1, le=10**9, examples=[2048])
@@ -71,6 +73,7 @@ class ProfileFile(Section):
             max_batch_tokens=self.max_batch_tokens,
             kv_tokens=self.kv_tokens,
             overhead_s=self.overhead_ms / 1000,
+            tokens_per_step=self.tokens_per_step,
         )
 
 
@@ -81,10 +84,12 @@ def profile_text(
     source: Source | None = None,
 ) -> str:
     lines = [*(f"# {remark}" for remark in remarks), "step_ms:"]
-    for term, seconds in zip(StepMilliseconds.model_fields, profile.coefficients_s, strict=True):
+    for term, seconds in zip(StepMilliseconds.model_fields, profile.step_terms_s, strict=True):
         lines.append(f"  {term}: {1000 * seconds:.4g}")
     if profile.overhead_s:
         lines.append(f"overhead_ms: {1000 * profile.overhead_s:.4g}")
+    if profile.tokens_per_step > 1:
+        lines.append(f"tokens_per_step: {profile.tokens_per_step:.4g}")
     for limit, hint in _LIMIT_HINTS.items():
         remark = f"  # ASSUMED: set it to {hint}" if limit in assumed_limits else ""
         lines.append(f"{limit}: {getattr(profile, limit)}{remark}")

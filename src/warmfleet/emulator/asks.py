@@ -1,5 +1,6 @@
 """What a request body asks of the engine: how long each prompt is, and how long its answer."""
 
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _NATURAL_LENGTHS = range(16, 257)
 _MAX_CHOICES = 1024
 _DEFAULT_COMPLETION_TOKENS = 16
+_JSON_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 
 _Positive = Annotated[int, Meta(ge=1)]
 _Prompts = str | list[int | str | list[int]]
@@ -71,6 +73,10 @@ class GenerationAsk(Ask, kw_only=True):
     def choices(self, max_model_len: int) -> list[Choice]:
         raise NotImplementedError
 
+    def late_refusal(self) -> Refusal | None:
+        """What vLLM finds wrong only once it has begun to answer."""
+        return None
+
     def _choice(self, prompt: Prompt, limit: int | None, max_model_len: int) -> Choice:
         prompt_tokens, blocks = self._read(prompt, limit or 1, max_model_len)
         limit = limit or max_model_len - prompt_tokens
@@ -88,12 +94,21 @@ class _StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
+class _JsonSchema(Struct):
+    schema: Any = None
+
+
+class _ResponseFormat(Struct):
+    json_schema: _JsonSchema | None = None
+
+
 class TextAsk(GenerationAsk, kw_only=True):
     """What chats and completions share."""
 
     max_tokens: _Positive | None = None
     n: _Positive | None = None
     stream_options: _StreamOptions | None = None
+    response_format: _ResponseFormat | None = None
 
     def __post_init__(self) -> None:
         if self.stream_options and not self.stream:
@@ -104,6 +119,15 @@ class TextAsk(GenerationAsk, kw_only=True):
         _limit_choices(len(prompts) * copies)
         choices = [self._choice(prompt, self._output_limit(), max_model_len) for prompt in prompts]
         return [choice for choice in choices for _ in range(copies)]
+
+    def late_refusal(self) -> Refusal | None:
+        asked = self.response_format and self.response_format.json_schema
+        flaw = _flaw_in(asked.schema) if asked else None
+        return Refusal(f"The JSON schema does not compile: {flaw}.") if flaw else None
+
+    def called_tool(self) -> tuple[str, str] | None:
+        """If the answer is a tool call: the tool, and the finish reason that stands for `stop`."""
+        return None
 
     def _prompts(self) -> list[Prompt]:
         raise NotImplementedError
@@ -117,9 +141,28 @@ class _Message(Struct):
     content: _Content = None
 
 
+class _Function(Struct):
+    name: str
+
+
+class _Tool(Struct):
+    function: _Function
+
+
 class ChatAsk(TextAsk, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     max_completion_tokens: _Positive | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | _Tool | None = None
+
+    def called_tool(self) -> tuple[str, str] | None:
+        if not self.tools or self.tool_choice == "none":
+            return None
+        if isinstance(self.tool_choice, _Tool):
+            return self.tool_choice.function.name, "stop"
+        if self.tool_choice != "required" and self.messages[-1].role == "tool":
+            return None
+        return self.tools[0].function.name, "tool_calls"
 
     def _output_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
@@ -218,6 +261,21 @@ def _split(prompts: _Prompts) -> list[Prompt]:
     if not all(batch):
         raise Refusal("The prompt cannot be empty.")
     return [[prompt] for prompt in batch]
+
+
+def _flaw_in(schema: object) -> str | None:
+    """Looks only for unknown types and bad patterns, in a schema's properties and items."""
+    if not isinstance(schema, dict):
+        return None
+    if isinstance(kind := schema.get("type"), str) and kind not in _JSON_TYPES:
+        return f"there is no type {kind!r}"
+    try:
+        re.compile(str(schema.get("pattern", "")))
+    except (re.error, OverflowError, RecursionError) as error:
+        return f"its pattern is not valid ({error})"
+    properties = schema.get("properties")
+    parts = [schema.get("items"), *(properties.values() if isinstance(properties, dict) else ())]
+    return next(filter(None, map(_flaw_in, parts)), None)
 
 
 def _limit_choices(count: int) -> None:

@@ -4,10 +4,13 @@ Like vLLM's, it serves first come first served, cuts prompts into chunks that fi
 budget, and when the KV cache is full evicts the newest request and later recomputes it.
 It skips the leading blocks of a prompt that its prefix cache holds. That saves time but no room:
 each running request counts its whole context against the KV cache.
+
+With speculation all decoding requests gain the same whole number of tokens in a step, and the
+fraction is carried over: 2.5 tokens a step come as 2, 3, 2, 3. A prompt's last step brings one.
 """
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from warmfleet.core.prefixes import BLOCK_TOKENS, PrefixCache, cached_tokens
 from warmfleet.core.profile import Profile, step_s
@@ -24,6 +27,8 @@ class Job:
     to_prefill: int = 0
     cached_tokens: int = 0  # what its first admission found in the prefix cache
     was_admitted: bool = False
+    is_aborted: bool = False  # by the engine, which tells its client so
+    lengths: list[int] = field(default_factory=list)  # `generated` after each of its steps
 
     @property
     def context_tokens(self) -> int:
@@ -31,16 +36,16 @@ class Job:
 
     @property
     def is_finished(self) -> bool:
-        return self.generated >= self.output_tokens
+        return self.generated >= self.output_tokens or self.is_aborted
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
     duration_s: float
-    tokens: int  # prompt tokens, plus one for each decoding job
+    tokens: int  # those of prompts, plus those of decoding jobs
     admitted: list[Job]
     preempted: list[Job]
-    emitting: list[Job]  # these gain a token when the step ends
+    gains: dict[Job, int]  # the tokens that each may gain when the step ends
 
 
 class Engine:
@@ -52,6 +57,9 @@ class Engine:
         self.prefixes = PrefixCache(profile.kv_tokens // block_tokens)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []  # oldest first
+        self.is_admitting = True
+        self._token_fraction = 0.0
+        self._gain = self._decoding = 0  # of the step under way
 
     @property
     def in_flight(self) -> int:
@@ -75,11 +83,15 @@ class Engine:
             self.waiting.remove(job)
 
     def begin_step(self) -> Step:
+        self._token_fraction += self.profile.tokens_per_step
+        self._gain = int(self._token_fraction)
+        self._token_fraction -= self._gain
+        self._decoding = sum(job.to_prefill == 0 for job in self.running)
         preempted = self._make_room()
         decoding = [job for job in self.running if job.to_prefill == 0]
         prefilling = deque(job for job in self.running if job.to_prefill > 0)
-        admitted, emitting = [], list(decoding)
-        tokens = len(decoding)
+        admitted, gains = [], dict.fromkeys(decoding, self._gain)
+        tokens = decode_tokens = len(decoding) * self._gain
         while tokens < self.profile.max_batch_tokens:
             if prefilling:
                 job = prefilling.popleft()
@@ -92,34 +104,38 @@ class Engine:
             job.to_prefill -= chunk
             tokens += chunk
             if job.to_prefill == 0:
-                emitting.append(job)
+                gains[job] = 1
         context_tokens = sum(job.context_tokens for job in decoding)
-        duration_s = step_s(self.profile, tokens - len(decoding), len(decoding), context_tokens)
-        return Step(duration_s, tokens, admitted, preempted, emitting)
+        duration_s = step_s(self.profile, tokens - decode_tokens, len(decoding), context_tokens)
+        return Step(duration_s, tokens, admitted, preempted, gains)
 
     def end_step(self, step: Step) -> list[Job]:
-        """Returns the jobs that gained a token: those of the step that were not aborted."""
+        """Returns the jobs that gained tokens: those of the step that were not aborted."""
         alive = set(self.running)
-        emitted = [job for job in step.emitting if job in alive]
+        emitted = [job for job in step.gains if job in alive]
         for job in emitted:
-            job.generated += 1
+            job.generated = min(job.generated + step.gains[job], job.output_tokens)
+            job.lengths.append(job.generated)
         self.running = [job for job in self.running if not job.is_finished]
         return emitted
 
     def _free_kv_tokens(self) -> int:
-        """What is left once every running job has grown by its next token."""
-        return self.profile.kv_tokens - self.kv_used_tokens - len(self.running)
+        """What is left once every running job has grown by its next tokens."""
+        growth = len(self.running) + self._decoding * (self._gain - 1)
+        return self.profile.kv_tokens - self.kv_used_tokens - growth
 
     def _make_room(self) -> list[Job]:
         preempted = []
         while self._free_kv_tokens() < 0:
             preempted.append(self.running.pop())
             self.waiting.appendleft(preempted[-1])
+            self._decoding -= preempted[-1].to_prefill == 0
         return preempted
 
     def _can_admit(self) -> bool:
         return (
-            bool(self.waiting)
+            self.is_admitting
+            and bool(self.waiting)
             and len(self.running) < self.profile.max_sequences
             and self.waiting[0].context_tokens < self._free_kv_tokens()
         )

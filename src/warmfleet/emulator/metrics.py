@@ -1,5 +1,6 @@
 """An emulated replica's counts, and the page on which vLLM 0.35 would show them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from warmfleet.core.samples import Tally
 from warmfleet.emulator.engine import Engine
 
 _MOST_ADAPTER_SERIES = 100
+_SLEEP_STATES = {"awake": None, "weights_offloaded": 1, "discard_all": 2}  # and their levels
 
 
 class _NamedTally(Tally):
@@ -59,6 +61,10 @@ class Metrics:
         self.prefix_hits = 0
         self.preemptions = 0
         self.finished = dict.fromkeys(("stop", "length", "abort", "error", "repetition"), 0)
+        self.drafts = 0
+        self.accepted_by_position = [0] * (math.ceil(engine.profile.tokens_per_step) - 1)
+        self.sleep_level: int | None = None
+        self.frozen_gauges: tuple[int, int, int] | None = None  # only a step updates vLLM's
 
         tally, request_s = self._add_tally, REQUEST_EDGES_S
         self.step_tokens = tally("iteration_tokens_total", "Tokens a step.", STEP_TOKEN_EDGES)
@@ -75,6 +81,17 @@ class Metrics:
         self.prefill_s = tally("request_prefill_time_seconds", "First step to token.", request_s)
         self.decode_s = tally("request_decode_time_seconds", "First to last token.", request_s)
 
+    def gauges(self) -> tuple[int, int, int]:
+        """The requests that run, those that wait, and the tokens in the KV cache."""
+        engine = self._engine
+        true = len(engine.running), len(engine.waiting), engine.kv_used_tokens
+        return self.frozen_gauges or true
+
+    def note_draft(self, gained_tokens: int) -> None:
+        self.drafts += 1
+        for position in range(gained_tokens - 1):  # the last is the model's own
+            self.accepted_by_position[position] += 1
+
     def note_adapters(self, in_flight: list[str], at_s: float) -> None:
         seen_s, names = self._adapters_seen_s, ",".join(in_flight)
         seen_s.pop(names, None)
@@ -84,6 +101,8 @@ class Metrics:
 
     def page(self, epoch_s: float) -> str:
         families = list(self._families())
+        if self.accepted_by_position:
+            families += self._speculation_families()
         if self._max_adapters:
             families.append(self._adapters_family(epoch_s))
         return generate_latest(_Page(families)).decode()
@@ -103,12 +122,40 @@ class Metrics:
             family.add_sample(family.name, labels, epoch_s + at_s)
         return family
 
+    def _family(self, kind: str, name: str, meaning: str, value: float) -> Metric:
+        return self._family_by(kind, name, meaning, [({}, value)])
+
+    def _family_by(
+        self, kind: str, name: str, meaning: str, series: list[tuple[dict[str, str], float]]
+    ) -> Metric:
+        family = Metric(f"vllm:{name}", meaning, kind)
+        suffix = "_total" if kind == "counter" else ""
+        for labels, value in series:
+            family.add_sample(family.name + suffix, self._labels | labels, value)
+        return family
+
+    def _speculation_families(self) -> Iterator[Metric]:
+        accepted = self.accepted_by_position
+        for name, meaning, value in (
+            ("drafts", "Drafts, one for a request in a step.", self.drafts),
+            ("draft_tokens", "Tokens drafted.", self.drafts * len(accepted)),
+            ("accepted_tokens", "Those that were kept.", sum(accepted)),
+        ):
+            yield self._family("counter", f"spec_decode_num_{name}", meaning, value)
+        yield self._family_by(
+            "counter",
+            "spec_decode_num_accepted_tokens_per_pos",
+            "Tokens kept, by their place in the draft.",
+            [({"position": str(position)}, count) for position, count in enumerate(accepted)],
+        )
+
     def _families(self) -> Iterator[Metric]:
         engine, kv_tokens = self._engine, self._engine.profile.kv_tokens
+        running, waiting, kv_used_tokens = self.gauges()
         for kind, name, meaning, value in (
-            ("gauge", "num_requests_running", "Requests in the batch.", len(engine.running)),
-            ("gauge", "num_requests_waiting", "Requests in the queue.", len(engine.waiting)),
-            ("gauge", "kv_cache_usage_perc", "From 0 to 1.", engine.kv_used_tokens / kv_tokens),
+            ("gauge", "num_requests_running", "Requests in the batch.", running),
+            ("gauge", "num_requests_waiting", "Requests in the queue.", waiting),
+            ("gauge", "kv_cache_usage_perc", "From 0 to 1.", kv_used_tokens / kv_tokens),
             ("counter", "prompt_tokens", "Prompt tokens read.", self.prompt_tokens),
             ("counter", "prompt_tokens_cached", "Those that cost no work.", self.cached_tokens),
             ("counter", "prefix_cache_queries", "Tokens looked for.", self.prefix_queries),
@@ -116,16 +163,19 @@ class Metrics:
             ("counter", "generation_tokens", "Tokens written.", self.output_tokens),
             ("counter", "num_preemptions", "Evictions from the KV cache.", self.preemptions),
         ):
-            family = Metric(f"vllm:{name}", meaning, kind)
-            suffix = "_total" if kind == "counter" else ""
-            family.add_sample(family.name + suffix, self._labels, value)
-            yield family
-
-        family = Metric("vllm:request_success", "Requests that ended.", "counter")
-        for reason, count in self.finished.items():
-            labels = self._labels | {"finished_reason": reason}
-            family.add_sample(f"{family.name}_total", labels, count)
-        yield family
+            yield self._family(kind, name, meaning, value)
+        yield self._family_by(
+            "counter",
+            "request_success",
+            "Requests that ended.",
+            [({"finished_reason": reason}, count) for reason, count in self.finished.items()],
+        )
+        yield self._family_by(
+            "gauge",
+            "engine_sleep_state",
+            "1 marks the state.",
+            [({"sleep_state": name}, at == self.sleep_level) for name, at in _SLEEP_STATES.items()],
+        )
 
         yield from (tally.family(self._labels) for tally in self._tallies)
 

@@ -13,7 +13,7 @@ _TIMER_GRAIN_S = 0.001  # uvloop rounds a shorter delay to none, and would spin
 
 
 class Pacer:
-    """Advances a replica with one timer, and wakes the requests whose jobs gained a token.
+    """Advances a replica with one timer, and wakes the requests whose jobs gained tokens.
 
     It never waits for them: a slow reader falls behind its job and holds up nobody else.
     """
@@ -46,8 +46,8 @@ class Pacer:
             for one in choices
         ]
         self._watchers.update(dict.fromkeys(jobs, (progress, every_token)))
-        if self._timer is None:
-            self._advance()
+        if self._timer is None or any(job.is_aborted for job in jobs):
+            self.advance()
         try:
             yield jobs
         finally:
@@ -63,7 +63,15 @@ class Pacer:
                 progress.clear()
         return jobs
 
-    def _advance(self) -> None:
+    async def until_idle(self) -> None:
+        """Returns when no step is under way."""
+        while (end_s := self._replica.next_step_end_s) is not None:
+            await asyncio.sleep(max(end_s - time.monotonic(), _TIMER_GRAIN_S))
+
+    def advance(self) -> None:
+        """Brings the replica up to now. Call it after any change that was made directly."""
+        if self._timer:
+            self._timer.cancel()
         for emission in self._replica.advance(time.monotonic()):
             for job in emission.jobs:
                 if watcher := self._watchers.get(job):
@@ -73,4 +81,4 @@ class Pacer:
         self._timer = None
         if (end_s := self._replica.next_step_end_s) is not None:
             delay_s = max(end_s - time.monotonic(), _TIMER_GRAIN_S)
-            self._timer = asyncio.get_running_loop().call_later(delay_s, self._advance)
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self.advance)

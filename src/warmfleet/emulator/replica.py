@@ -7,17 +7,17 @@ A step begins when the one before it ends, or when a request finds the replica i
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from warmfleet.core.prefixes import BLOCK_TOKENS
+from warmfleet.core.prefixes import BLOCK_TOKENS, PrefixCache
 from warmfleet.core.profile import Profile
 from warmfleet.emulator.adapters import Adapters
 from warmfleet.emulator.engine import Engine, Job, Step
 from warmfleet.emulator.metrics import Metrics
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 
 
 class Emission(NamedTuple):
-    """The end of a step, at which each of `jobs` gained one token."""
+    """The end of a step, at which each of `jobs` gained tokens or was aborted."""
 
     at_s: float
     jobs: list[Job]
@@ -30,6 +30,7 @@ class _Progress:
     adapter: str | None
     is_embedding: bool
     queue_s: float | None = None
+    generated: int = 0
     first_token_s: float = 0.0
     last_token_s: float = 0.0
 
@@ -54,10 +55,15 @@ class EmulatedReplica:
         self._step: Step | None = None
         self._step_end_s = 0.0
         self._unreported: list[Emission] = []
+        self._is_closed = False
 
     @property
     def in_flight(self) -> int:
         return self._engine.in_flight
+
+    @property
+    def is_asleep(self) -> bool:
+        return self._metrics.sleep_level is not None
 
     @property
     def next_step_end_s(self) -> float | None:
@@ -83,15 +89,42 @@ class EmulatedReplica:
         self._progress[job] = _Progress(finish_reason, now_s, adapter, output_tokens == 0)
         if adapter:
             self._adapters.enter(adapter)
-        if self._step is None:
-            self._begin_step(now_s)
+        if self._is_closed:
+            self._end_as_aborted([job], now_s)
+        self._step_if_idle(now_s)
         return job
 
     def abort(self, job: Job) -> None:
-        """Drops the job, unless it has ended. Like vLLM, counts no finished request for it."""
+        """For a client that left. Like vLLM, counts no finished request for it."""
         if job in self._progress:
             self._forget(job)
             self._engine.abort(job)
+
+    def abort_all(self, now_s: float) -> None:
+        """Ends every job where it is. Unlike one whose client left, each counts as finished."""
+        self._run_until(now_s)
+        self._end_as_aborted(list(self._progress), now_s)
+
+    def close(self) -> None:
+        """From now on, a job is aborted as it arrives."""
+        self._is_closed = True
+
+    def stop_admitting(self) -> None:
+        """Until `wake`, only the jobs that are running go on."""
+        self._engine.is_admitting = False
+
+    def sleep(self, now_s: float, level: int = 1) -> None:
+        """Until `wake`, no step begins. Jobs stay, and those that arrive show in no gauge."""
+        self._run_until(now_s)
+        self._metrics.sleep_level, self._metrics.frozen_gauges = level, self._metrics.gauges()
+        if level:
+            self._engine.prefixes = PrefixCache(self._engine.prefixes.most_blocks)
+
+    def wake(self, now_s: float) -> None:
+        self._run_until(now_s)
+        self._metrics.sleep_level = self._metrics.frozen_gauges = None
+        self._engine.is_admitting = True
+        self._step_if_idle(now_s)
 
     def advance(self, now_s: float) -> list[Emission]:
         """Runs the steps that end by `now_s`, and returns all tokens since the last call."""
@@ -115,10 +148,22 @@ class EmulatedReplica:
             if self._adapters.most_loaded:
                 self._metrics.note_adapters(self._adapters.in_flight, self._step_end_s)
             self._step = None
-            if self._engine.in_flight:
-                self._begin_step(self._step_end_s)
+            self._step_if_idle(self._step_end_s)
 
-    def _begin_step(self, at_s: float) -> None:
+    def _end_as_aborted(self, jobs: list[Job], at_s: float) -> None:
+        for job in jobs:
+            job.is_aborted = True
+            job.lengths.append(job.generated)
+            self._engine.abort(job)
+        if jobs:
+            self._count_tokens(jobs, at_s)
+            self._unreported.append(Emission(at_s, jobs))
+
+    def _step_if_idle(self, at_s: float) -> None:
+        engine = self._engine
+        has_work = engine.running or (engine.waiting and engine.is_admitting)
+        if self._step or self.is_asleep or not has_work:
+            return
         self._step = self._engine.begin_step()
         self._step_end_s = at_s + self._step.duration_s
         self._metrics.preemptions += len(self._step.preempted)
@@ -134,17 +179,22 @@ class EmulatedReplica:
     def _count_tokens(self, jobs: list[Job], at_s: float) -> None:
         # vLLM counts from a step's output. It never sees a step that only read part of a prompt,
         # and books a whole prompt to the step that gave its first token.
-        metrics, prompt_tokens, cached_tokens, output_tokens = self._metrics, 0, 0, len(jobs)
+        # An abort is an output without tokens. Each output is one gap, whatever it holds.
+        metrics, prompt_tokens, cached_tokens, output_tokens = self._metrics, 0, 0, 0
         for job in jobs:
             progress = self._progress[job]
-            if job.generated == 1:
-                prompt_tokens += job.prompt_tokens
-                cached_tokens += job.cached_tokens
-                output_tokens -= progress.is_embedding
+            gained_tokens, progress.generated = job.generated - progress.generated, job.generated
+            output_tokens += 0 if progress.is_embedding else gained_tokens
+            if len(job.lengths) == 1:
+                if gained_tokens:
+                    prompt_tokens += job.prompt_tokens
+                    cached_tokens += job.cached_tokens
                 progress.first_token_s = at_s
                 metrics.ttft_s.observe(at_s - progress.arrived_s)
             else:
                 metrics.gap_s.observe(at_s - progress.last_token_s)
+                if gained_tokens:
+                    metrics.note_draft(gained_tokens)
             progress.last_token_s = at_s
             if job.is_finished:
                 self._count_request(job, progress)
@@ -155,16 +205,17 @@ class EmulatedReplica:
         metrics.step_tokens.observe(prompt_tokens - cached_tokens + output_tokens)
 
     def _count_request(self, job: Job, progress: _Progress) -> None:
-        assert progress.queue_s is not None
+        if progress.queue_s is None:  # it was aborted while it waited
+            progress.queue_s = progress.last_token_s - progress.arrived_s
         scheduled_s = progress.arrived_s + progress.queue_s
         decode_s = progress.last_token_s - progress.first_token_s
         metrics = self._metrics
-        metrics.finished[progress.finish_reason] += 1
+        metrics.finished["abort" if job.is_aborted else progress.finish_reason] += 1
         metrics.prompt_lengths.observe(job.prompt_tokens)
-        metrics.output_lengths.observe(0 if progress.is_embedding else job.output_tokens)
+        metrics.output_lengths.observe(0 if progress.is_embedding else job.generated)
         metrics.latency_s.observe(progress.last_token_s - progress.arrived_s)
         metrics.queue_s.observe(progress.queue_s)
         metrics.inference_s.observe(progress.last_token_s - scheduled_s)
         metrics.prefill_s.observe(progress.first_token_s - scheduled_s)
         metrics.decode_s.observe(decode_s)
-        metrics.tpot_s.observe(decode_s / max(job.output_tokens - 1, 1))
+        metrics.tpot_s.observe(decode_s / max(job.generated - 1, 1))

@@ -10,11 +10,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from aiohttp import web
 
-from warmfleet.emulator.asks import Ask, ChatAsk, Choice, EmbeddingAsk, TextAsk
+from warmfleet.emulator.asks import Ask, ChatAsk, Choice, EmbeddingAsk, Refusal, TextAsk
+from warmfleet.emulator.engine import Job
 
 _WORDS = (" this", " text", " is", " from", " an", " emulated", " engine", " and")
 _DEFAULT_DIMENSIONS = 64
+_DONE = b"data: [DONE]\n\n"
 
 Json = dict[str, Any]
 
@@ -31,66 +34,84 @@ class TextReply:
             options and options.include_usage and options.continuous_usage_stats
         )
         self._copies = ask.n or 1
+        self._tool, self._tool_reason = ask.called_tool() or (None, "stop")
         self._encoded: dict[tuple[int, str], bytes] = {}
         chat_object = "chat.completion.chunk" if ask.stream else "chat.completion"
         self._head = _head("chatcmpl" if self._is_chat else "cmpl", ask) | {
             "object": chat_object if self._is_chat else "text_completion"
         }
 
-    def whole(self, cached_tokens: list[int]) -> Json:
+    def whole(self, jobs: list[Job]) -> Json:
         choices = []
-        for index, choice in enumerate(self._choices):
-            text = text_of(choice.output_tokens)
-            message = {"role": "assistant", "content": text}
+        for index, job in enumerate(jobs):
+            text = text_of(job.generated)
+            message: Json = {"role": "assistant", "content": text}
+            if self._has_call(index, job):
+                message |= {"content": None, "tool_calls": [self._call(text)]}
             content = {"message": message} if self._is_chat else {"text": text}
-            choices.append(self._choice(index, choice.output_tokens, content))
-        return self._head | {"choices": choices, "usage": self._last_usage(cached_tokens)}
+            choices.append(_choice(index, content, self._finish_reason(index, job)))
+        return self._head | {"choices": choices, "usage": self._last_usage(jobs)}
 
     def first_events(self) -> bytes:
         return b""  # vLLM holds back the role until the first token
 
-    def token_events(self, index: int, count: int) -> bytes:
-        """The events of a choice's `count`th token."""
-        if self._always_has_usage or count in (1, self._choices[index].output_tokens):
-            return self._encode_token(index, count)
-        key = (index, word(count))  # in mid-stream, nothing else tells two chunks apart
-        if key not in self._encoded:
-            self._encoded[key] = self._encode_token(index, count)
-        return self._encoded[key]
+    def step_events(self, index: int, job: Job, step: int) -> bytes:
+        """The events of a choice's step, counted from 0. A tool call is held back to the last."""
+        count = job.lengths[step]
+        is_last = job.is_finished and step == len(job.lengths) - 1
+        text = text_of(count, after=job.lengths[step - 1] if step else 0)
+        role = b""
+        if self._is_chat and step == 0:
+            role = self._chunk(index, 0, {"delta": {"role": "assistant", "content": ""}})
+        if self._tool and not is_last:
+            return role
+        if is_last or self._always_has_usage:
+            content = self._delta("" if self._tool else text)
+            if self._has_call(index, job):
+                content = {"delta": {"tool_calls": [self._call(text_of(count)) | {"index": 0}]}}
+            reason = self._finish_reason(index, job) if is_last else None
+            return role + self._chunk(index, count, content, reason)
+        if (index, text) not in self._encoded:  # in mid-stream, nothing else tells chunks apart
+            self._encoded[index, text] = self._chunk(index, count, self._delta(text))
+        return role + self._encoded[index, text]
 
-    def last_events(self, cached_tokens: list[int]) -> bytes:
-        usage = self._head | {"choices": [], "usage": self._last_usage(cached_tokens)}
-        return (event(usage) if self._ends_with_usage else b"") + b"data: [DONE]\n\n"
+    def last_events(self, jobs: list[Job]) -> bytes:
+        usage = self._head | {"choices": [], "usage": self._last_usage(jobs)}
+        return (event(usage) if self._ends_with_usage else b"") + _DONE
 
-    def _last_usage(self, cached_tokens: list[int]) -> Json:
+    def error_events(self, refusal: Refusal) -> bytes:
+        return event(error(str(refusal), refusal.status, refusal.kind)) + _DONE
+
+    def _finish_reason(self, index: int, job: Job) -> str | None:
+        if job.is_aborted:
+            return "abort"
+        planned = self._choices[index].finish_reason
+        return {"stop": self._tool_reason, "length": "length", "error": None}[planned]
+
+    def _has_call(self, index: int, job: Job) -> bool:
+        return bool(self._tool) and self._finish_reason(index, job) not in ("abort", None)
+
+    def _call(self, text: str) -> Json:
+        function = {"name": self._tool, "arguments": msgspec.json.encode({"text": text}).decode()}
+        return {"id": f"chatcmpl-tool-{uuid.uuid4().hex}", "type": "function", "function": function}
+
+    def _delta(self, text: str) -> Json:
+        return {"delta": {"content": text}} if self._is_chat else {"text": text}
+
+    def _last_usage(self, jobs: list[Job]) -> Json:
         """The choices of one prompt count it once."""
-        usage = _usage(
-            sum(choice.prompt_tokens for choice in self._choices[:: self._copies]),
-            sum(choice.output_tokens for choice in self._choices),
-        )
-        details = {"cached_tokens": sum(cached_tokens[:: self._copies])}
+        prompts = jobs[:: self._copies]
+        usage = _usage(sum(job.prompt_tokens for job in prompts), sum(j.generated for j in jobs))
+        details = {"cached_tokens": sum(job.cached_tokens for job in prompts)}
         return usage | {"prompt_tokens_details": details}
 
-    def _encode_token(self, index: int, count: int) -> bytes:
-        if not self._is_chat:
-            return self._chunk(index, count, {"text": word(count)})
-        token = self._chunk(index, count, {"delta": {"content": word(count)}})
-        if count > 1:
-            return token
-        return self._chunk(index, 0, {"delta": {"role": "assistant", "content": ""}}) + token
-
-    def _chunk(self, index: int, count: int, content: Json) -> bytes:
-        chunk = self._head | {"choices": [self._choice(index, count, content)]}
+    def _chunk(self, index: int, count: int, content: Json, reason: str | None = None) -> bytes:
+        chunk = self._head | {"choices": [_choice(index, content, reason)]}
         if self._always_has_usage:
             chunk["usage"] = _usage(self._choices[index].prompt_tokens, count)
         elif not self._is_chat:
             chunk["usage"] = None
         return event(chunk)
-
-    def _choice(self, index: int, count: int, content: Json) -> Json:
-        choice = self._choices[index]
-        finish_reason = choice.finish_reason if count == choice.output_tokens else None
-        return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
 def embeddings(ask: EmbeddingAsk, choices: list[Choice]) -> Json:
@@ -122,16 +143,17 @@ def error(message: str, status: int, kind: str) -> Json:
     return {"error": {"message": message, "type": kind, "param": None, "code": status}}
 
 
-def word(count: int) -> str:
-    return _WORDS[(count - 1) % len(_WORDS)]
-
-
-def text_of(tokens: int) -> str:
-    return "".join(map(word, range(1, tokens + 1)))
+def text_of(tokens: int, after: int = 0) -> str:
+    """An answer of so many tokens, leaving out the first `after`."""
+    return "".join(_WORDS[count % len(_WORDS)] for count in range(after, tokens))
 
 
 def event(chunk: Json) -> bytes:
     return b"data: " + msgspec.json.encode(chunk) + b"\n\n"
+
+
+def _choice(index: int, content: Json, finish_reason: str | None) -> Json:
+    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
 def _vector(ask: EmbeddingAsk, seed: int) -> list[float] | str:
@@ -142,6 +164,12 @@ def _vector(ask: EmbeddingAsk, seed: int) -> list[float] | str:
     if ask.encoding_format == "base64":
         return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
     return vector
+
+
+def as_json(body: object, status: int = 200) -> web.Response:
+    return web.Response(
+        body=msgspec.json.encode(body), status=status, content_type="application/json"
+    )
 
 
 def _head(id_prefix: str, ask: Ask) -> Json:

@@ -4,8 +4,9 @@ import time
 import uuid
 from itertools import count
 
-from warmfleet.emulator.asks import Choice, ResponseAsk
-from warmfleet.emulator.replies import Json, event, text_of, word
+from warmfleet.emulator.asks import Choice, Refusal, ResponseAsk
+from warmfleet.emulator.engine import Job
+from warmfleet.emulator.replies import Json, error, event, text_of
 
 
 class ResponseReply:
@@ -13,8 +14,6 @@ class ResponseReply:
 
     def __init__(self, ask: ResponseAsk, choices: list[Choice]) -> None:
         (self._choice,) = choices
-        self._is_cut = self._choice.finish_reason == "length"
-        self._status = "incomplete" if self._is_cut else "completed"
         self._sequence = count()
         self._item_id = f"msg_{uuid.uuid4().hex}"
         self._place = {"item_id": self._item_id, "output_index": 0, "content_index": 0}
@@ -34,21 +33,23 @@ class ResponseReply:
             "usage": None,
         }
 
-    def whole(self, cached_tokens: list[int]) -> Json:
-        choice = self._choice
+    def whole(self, jobs: list[Job]) -> Json:
+        (job,) = jobs
+        is_cut = self._choice.finish_reason == "length" and not job.is_aborted
+        status = "incomplete" if is_cut else "completed"
         return self._begun | {
-            "status": self._status,
-            "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut else None,
-            "output": [self._message(self._status, [_part(text_of(choice.output_tokens))])],
+            "status": "cancelled" if job.is_aborted else status,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": [self._message(status, [_part(text_of(job.generated))])],
             "usage": {
-                "input_tokens": choice.prompt_tokens,
+                "input_tokens": job.prompt_tokens,
                 "input_tokens_details": {
-                    "cached_tokens": cached_tokens[0],
+                    "cached_tokens": job.cached_tokens,
                     "cache_write_tokens": 0,
                 },
-                "output_tokens": choice.output_tokens,
+                "output_tokens": job.generated,
                 "output_tokens_details": {"reasoning_tokens": 0},
-                "total_tokens": choice.prompt_tokens + choice.output_tokens,
+                "total_tokens": job.context_tokens,
             },
         }
 
@@ -57,25 +58,29 @@ class ResponseReply:
         kinds = ("created", "in_progress")
         return b"".join(self._event(kind, response=self._begun) for kind in kinds)
 
-    def token_events(self, index: int, count: int) -> bytes:
+    def step_events(self, index: int, job: Job, step: int) -> bytes:
         events = b""
-        if count == 1:
+        if step == 0:
             message = self._message("in_progress", [])
             events += self._event("output_item.added", output_index=0, item=message)
             events += self._event("content_part.added", **self._place, part=_part(""))
-        delta = word(count)
+        delta = text_of(job.lengths[step], after=job.lengths[step - 1] if step else 0)
         return events + self._event("output_text.delta", **self._place, delta=delta, logprobs=[])
 
-    def last_events(self, cached_tokens: list[int]) -> bytes:
-        response = self.whole(cached_tokens)
+    def last_events(self, jobs: list[Job]) -> bytes:
+        response = self.whole(jobs)
         (message,) = response["output"]
         (part,) = message["content"]
         return (
             self._event("output_text.done", **self._place, text=part["text"], logprobs=[])
             + self._event("content_part.done", **self._place, part=part)
             + self._event("output_item.done", output_index=0, item=message)
-            + self._event(self._status, response=response)
+            + self._event(message["status"], response=response)
         )
+
+    def error_events(self, refusal: Refusal) -> bytes:
+        body = error(str(refusal), refusal.status, refusal.kind)
+        return b"event: error\n" + event({"type": "error"} | body)
 
     def _message(self, status: str, content: list[Json]) -> Json:
         return {

@@ -4,11 +4,11 @@ import asyncio
 import hmac
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
@@ -26,17 +26,22 @@ from warmfleet.emulator.asks import (
     TextAsk,
     read_ask,
 )
+from warmfleet.emulator.controls import Controls, Failure
+from warmfleet.emulator.engine import Job
 from warmfleet.emulator.pacer import Pacer
 from warmfleet.emulator.prompts import BLOCK_TOKENS
 from warmfleet.emulator.replica import EmulatedReplica
+from warmfleet.emulator.replies import as_json
 from warmfleet.emulator.responses import ResponseReply
 from warmfleet.errors import InputError
 
 _MAX_BODY_BYTES = 32 * 2**20
 _KEEP_ALIVE_S = 5  # vLLM's
+_LAST_WRITES_S = 0.5  # for the replies to aborted requests
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 _Reply = replies.TextReply | ResponseReply
+CONTROLS = web.AppKey("controls", Controls)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +52,8 @@ class Options:
     adapters: tuple[str, ...] = ()
     max_adapters: int = 1
     api_key: str | None = field(default=None, repr=False)
+    max_model_len: int | None = None  # at most the profile's KV cache
+    shutdown_timeout_s: float = 0.0
 
 
 _DEFAULTS = Options()
@@ -55,11 +62,10 @@ _DEFAULTS = Options()
 async def serve(
     profile: Profile, model: str, host: str, port: int, start_s: float, options: Options = _DEFAULTS
 ) -> None:
-    """Listens once `start_s` has passed. On SIGTERM or SIGINT, cuts every request and returns."""
+    """Listens once `start_s` has passed. On SIGTERM or SIGINT, stops as vLLM does and returns."""
     loop, stopped = asyncio.get_running_loop(), asyncio.Event()
     app = make_app(profile, model, options)
-    # To aiohttp, a shutdown timeout of 0 means no limit.
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.001)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_LAST_WRITES_S)
     await runner.setup()
     for stop_signal in _STOP_SIGNALS:
         loop.add_signal_handler(stop_signal, stopped.set)
@@ -69,6 +75,7 @@ async def serve(
         if not stopped.is_set():
             await _listen(runner, host, port)
             await stopped.wait()
+            await app[CONTROLS].shut_down(options.shutdown_timeout_s)
     finally:
         await runner.cleanup()
         for stop_signal in _STOP_SIGNALS:
@@ -102,6 +109,8 @@ def make_app(profile: Profile, model: str, options: Options = _DEFAULTS) -> web.
     app.router.add_get("/v1/models", api.models)
     app.router.add_get("/health", api.health)
     app.router.add_get("/metrics", api.metrics)
+    app.add_routes(api.controls.routes())
+    app[CONTROLS] = api.controls
     return app
 
 
@@ -115,7 +124,13 @@ class _Api:
                     f"--adapter {name!r}: give each adapter a name of its own, without commas "
                     "and other than the model's. Repeat --adapter for several."
                 )
-        self._max_model_len, self._overhead_s = profile.kv_tokens, profile.overhead_s
+        self._max_model_len = options.max_model_len or profile.kv_tokens
+        if self._max_model_len > profile.kv_tokens:
+            raise InputError(
+                f"--max-model-len {self._max_model_len}: so long a request would not fit the "
+                f"profile's KV cache. Give at most {profile.kv_tokens}."
+            )
+        self._overhead_s = profile.overhead_s
         self._replica = EmulatedReplica(
             profile,
             model,
@@ -124,27 +139,29 @@ class _Api:
             max_adapters=options.max_adapters if options.adapters else 0,
         )
         self._pacer = Pacer(self._replica)
+        self.controls = Controls(self._replica, self._pacer)
         self._epoch_s = time.time() - time.monotonic()
 
     async def complete(self, kind: type[TextAsk], request: web.Request) -> web.StreamResponse:
         ask = read_ask(await request.read(), kind, self._names)
-        choices = ask.choices(self._max_model_len)
-        return await self._generate(request, ask, choices, replies.TextReply(ask, choices))
+        return await self._generate(request, ask, partial(replies.TextReply, ask))
 
     async def respond(self, request: web.Request) -> web.StreamResponse:
         ask = read_ask(await request.read(), ResponseAsk, self._names)
-        choices = ask.choices(self._max_model_len)
-        return await self._generate(request, ask, choices, ResponseReply(ask, choices))
+        return await self._generate(request, ask, partial(ResponseReply, ask))
 
     async def embed(self, request: web.Request) -> web.Response:
         ask = read_ask(await request.read(), EmbeddingAsk, self._names)
         choices = ask.choices(self._max_model_len)
         await asyncio.sleep(self._overhead_s)
-        await self._pacer.finish(choices, self._adapter(ask))
-        return _json(replies.embeddings(ask, choices))
+        if failure := self.controls.next_failure():
+            raise failure.refusal
+        if any(job.is_aborted for job in await self._pacer.finish(choices, self._adapter(ask))):
+            raise Refusal("The request was aborted.", 500, "InternalServerError")
+        return as_json(replies.embeddings(ask, choices))
 
     async def models(self, _: web.Request) -> web.Response:
-        return _json(replies.models(self._model, self._adapters, self._max_model_len))
+        return as_json(replies.models(self._model, self._adapters, self._max_model_len))
 
     async def health(self, _: web.Request) -> web.Response:
         return web.Response()
@@ -158,18 +175,30 @@ class _Api:
         return None if ask.model == self._model else ask.model
 
     async def _generate(
-        self, request: web.Request, ask: GenerationAsk, choices: list[Choice], reply: _Reply
+        self, request: web.Request, ask: GenerationAsk, reply_to: Callable[[list[Choice]], _Reply]
     ) -> web.StreamResponse:
+        choices = ask.choices(self._max_model_len)
+        refusal = ask.late_refusal()
+        failure = Failure(refusal) if refusal else self.controls.next_failure()
+        if failure:
+            choices = [_cut_short(choice, failure.after_tokens) for choice in choices]
+        reply, adapter = reply_to(choices), self._adapter(ask)
         await asyncio.sleep(self._overhead_s)
+        if failure and not failure.after_tokens:
+            choices = []  # it never reaches the engine
         if not ask.stream:
-            jobs = await self._pacer.finish(choices, self._adapter(ask))
-            return _json(reply.whole([job.cached_tokens for job in jobs]))
+            jobs = await self._pacer.finish(choices, adapter)
+            if failure:
+                raise failure.refusal
+            return as_json(reply.whole(jobs))
 
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
         with suppress(ConnectionError):  # a write can meet the disconnect before the cancel does
             await response.prepare(request)
             await response.write(reply.first_events())
-            await self._stream(response, reply, choices, self._adapter(ask))
+            jobs = await self._stream(response, reply, choices, adapter)
+            ending = reply.error_events(failure.refusal) if failure else reply.last_events(jobs)
+            await response.write_eof(ending)
         return response
 
     async def _stream(
@@ -178,20 +207,25 @@ class _Api:
         reply: _Reply,
         choices: list[Choice],
         adapter: str | None,
-    ) -> None:
-        progress, sent = asyncio.Event(), [0] * len(choices)
-        lengths = [choice.output_tokens for choice in choices]
+    ) -> list[Job]:
+        progress, sent_steps = asyncio.Event(), [0] * len(choices)
         with self._pacer.running(choices, adapter, progress, every_token=True) as jobs:
-            while sent != lengths:
+            is_finished = not jobs
+            while not is_finished:
                 await progress.wait()
                 progress.clear()
                 events = []
                 for index, job in enumerate(jobs):
-                    while sent[index] < job.generated:
-                        sent[index] += 1
-                        events.append(reply.token_events(index, sent[index]))
+                    for step in range(sent_steps[index], len(job.lengths)):
+                        events.append(reply.step_events(index, job, step))
+                    sent_steps[index] = len(job.lengths)
+                is_finished = all(job.is_finished for job in jobs)
                 await response.write(b"".join(events))
-        await response.write_eof(reply.last_events([job.cached_tokens for job in jobs]))
+        return jobs
+
+
+def _cut_short(choice: Choice, tokens: int) -> Choice:
+    return replace(choice, output_tokens=min(choice.output_tokens, tokens), finish_reason="error")
 
 
 def _key_check(api_key: str) -> Middleware:
@@ -202,7 +236,7 @@ def _key_check(api_key: str) -> Middleware:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         is_known = hmac.compare_digest(key.encode(errors="surrogateescape"), expected)
         if request.path.startswith("/v1") and not (is_known and scheme.lower() == "bearer"):
-            return _json({"error": "Unauthorized"}, 401)  # unlike vLLM's other errors
+            return as_json({"error": "Unauthorized"}, 401)  # unlike vLLM's other errors
         return await handler(request)
 
     return check
@@ -213,12 +247,6 @@ async def _refusals_as_json(request: web.Request, handler: Handler) -> web.Strea
     try:
         return await handler(request)
     except Refusal as refusal:
-        return _json(replies.error(str(refusal), refusal.status, refusal.kind), refusal.status)
+        return as_json(replies.error(str(refusal), refusal.status, refusal.kind), refusal.status)
     except web.HTTPClientError as error:
-        return _json(replies.error(error.text or "", error.status, error.reason), error.status)
-
-
-def _json(body: object, status: int = 200) -> web.Response:
-    return web.Response(
-        body=msgspec.json.encode(body), status=status, content_type="application/json"
-    )
+        return as_json(replies.error(error.text or "", error.status, error.reason), error.status)

@@ -15,7 +15,7 @@ from warmfleet.replay import prefixes
 from warmfleet.replay.compiling import called, inlined
 from warmfleet.replay.counters import observe
 from warmfleet.replay.prefixes import Caches
-from warmfleet.replay.records import NONE, WHEEL_STEPS, Record, Records
+from warmfleet.replay.records import NONE, WHEEL_SPOKES, Record, Records
 
 _step_s = inlined(Profile.step_s)
 _cached_tokens = inlined(cached_tokens)
@@ -109,8 +109,8 @@ def abort(engine: Record, jobs: Records, index: int) -> None:
     elif _is_listed(jobs, engine.prefilled, index):
         engine.prefilled = _unlinked(jobs, engine.prefilled, index)
     else:
-        job.generated = job.output_tokens - (job.last_step - engine.steps)
-        previous = _before(jobs, engine.wheel[job.last_step % WHEEL_STEPS], index)
+        job.generated = job.output_tokens - (job.last_position - engine.position)
+        previous = _before(jobs, engine.wheel[job.last_position % WHEEL_SPOKES], index)
         _stop_decoding(engine, jobs, previous, index)
     engine.kv_used_tokens -= job.prompt_tokens + job.generated
     engine.running -= 1
@@ -157,8 +157,9 @@ def _unlinked(jobs: Records, first: int, index: int) -> int:
 @inlined
 def is_step_quiet(engine: Record) -> bool:
     """Whether the step under way is sure to bring no first token and no last one."""
-    ending = engine.wheel[(engine.steps + 1) % WHEEL_STEPS]
-    is_quiet: bool = engine.prefilled == NONE and ending == NONE
+    is_quiet: bool = engine.prefilled == NONE
+    for ahead in range(1, engine.gain + 1):
+        is_quiet &= engine.wheel[(engine.position + ahead) % WHEEL_SPOKES] == NONE
     return is_quiet
 
 
@@ -187,11 +188,14 @@ def _begin_step(fleet: Engines, slot: int, now_s: float) -> None:
     if engine.in_flight == 0:
         engine.step_ends_s, engine.idle_since_s = math.inf, now_s
         return
+    engine.token_fraction += engine.tokens_per_step
+    engine.gain = int(engine.token_fraction)
+    engine.token_fraction -= engine.gain
     has_evicted = False
     while _free_kv_tokens(engine) < 0:
         _evict_newest(engine, jobs)
         has_evicted = True
-    tokens = engine.decoding
+    tokens = decode_tokens = engine.decoding * engine.gain
     while tokens < engine.max_batch_tokens:
         if engine.prefilling == NONE and (has_evicted or not _admit(fleet, slot, now_s)):
             break
@@ -201,15 +205,14 @@ def _begin_step(fleet: Engines, slot: int, now_s: float) -> None:
         if engine.to_prefill == 0:
             jobs[engine.prefilling].next = engine.prefilled
             engine.prefilled, engine.prefilling = engine.prefilling, NONE
-    engine.step_s = _step_s(
-        engine, tokens - engine.decoding, engine.decoding, engine.context_tokens
-    )
+    engine.step_s = _step_s(engine, tokens - decode_tokens, engine.decoding, engine.context_tokens)
     engine.step_ends_s = now_s + engine.step_s
 
 
 @inlined
 def _free_kv_tokens(engine: Record) -> int:
-    free_tokens: int = engine.kv_tokens - engine.kv_used_tokens - engine.running
+    growth = engine.running + engine.decoding * (engine.gain - 1)
+    free_tokens: int = engine.kv_tokens - engine.kv_used_tokens - growth
     return free_tokens
 
 
@@ -283,14 +286,14 @@ def _evict_newest(engine: Record, jobs: Records) -> None:
 @inlined
 def _take_newest_decoding(engine: Record, jobs: Records) -> int:
     newest = before_newest = NONE
-    for spoke in range(WHEEL_STEPS):
+    for spoke in range(WHEEL_SPOKES):
         previous, index = NONE, engine.wheel[spoke]
         while index != NONE:
             if newest == NONE or jobs[index].admission > jobs[newest].admission:
                 newest, before_newest = index, previous
             previous, index = index, jobs[index].next
     job = jobs[newest]
-    job.generated = job.output_tokens - (job.last_step - engine.steps)
+    job.generated = job.output_tokens - (job.last_position - engine.position)
     job.evicted_s = engine.step_ends_s
     _stop_decoding(engine, jobs, before_newest, newest)
     return newest
@@ -300,7 +303,7 @@ def _take_newest_decoding(engine: Record, jobs: Records) -> int:
 def _stop_decoding(engine: Record, jobs: Records, previous: int, index: int) -> None:
     job = jobs[index]
     if previous == NONE:
-        engine.wheel[job.last_step % WHEEL_STEPS] = job.next
+        engine.wheel[job.last_position % WHEEL_SPOKES] = job.next
     else:
         jobs[previous].next = job.next
     engine.decoding -= 1
@@ -309,22 +312,28 @@ def _stop_decoding(engine: Record, jobs: Records, previous: int, index: int) -> 
 
 @inlined
 def _end_step(world: Record, engine: Record, counters: Floats, jobs: Records) -> None:
-    engine.steps += 1
-    engine.context_tokens += engine.decoding
-    engine.kv_used_tokens += engine.decoding
-    counters[readings.OUTPUT_TOKENS] += engine.decoding
     counters[readings.DECODE_GAPS] += engine.decoding
     counters[readings.DECODE_S] += engine.decoding * engine.step_s
     # vLLM does not count a step that only read part of a prompt.
     counters[readings.STEPS] += engine.decoding > 0 or engine.prefilled != NONE
-    while engine.prefilled != NONE:
-        index = engine.prefilled
-        engine.prefilled = jobs[index].next
-        _start_decoding(engine, counters, jobs, index)
-    previous, index = NONE, engine.wheel[engine.steps % WHEEL_STEPS]
+    for token in range(1, engine.gain + 1):
+        engine.position += 1
+        engine.context_tokens += engine.decoding
+        engine.kv_used_tokens += engine.decoding
+        counters[readings.OUTPUT_TOKENS] += engine.decoding
+        while engine.prefilled != NONE and token == engine.gain:  # a prompt brings one token
+            index = engine.prefilled
+            engine.prefilled = jobs[index].next
+            _start_decoding(engine, counters, jobs, index)
+        _finish_due(world, engine, counters, jobs)
+
+
+@inlined
+def _finish_due(world: Record, engine: Record, counters: Floats, jobs: Records) -> None:
+    previous, index = NONE, engine.wheel[engine.position % WHEEL_SPOKES]
     while index != NONE:
         following = jobs[index].next
-        if jobs[index].last_step == engine.steps:
+        if jobs[index].last_position == engine.position:
             jobs[index].generated = jobs[index].output_tokens
             _stop_decoding(engine, jobs, previous, index)
             _finish(engine, counters, jobs[index])
@@ -347,8 +356,8 @@ def _start_decoding(engine: Record, counters: Floats, jobs: Records, index: int)
         counters[readings.DECODE_S] += engine.step_ends_s - job.evicted_s
     counters[readings.OUTPUT_TOKENS] += 1
     job.generated += 1
-    job.last_step = engine.steps + job.output_tokens - job.generated
-    spoke = job.last_step % WHEEL_STEPS
+    job.last_position = engine.position + job.output_tokens - job.generated
+    spoke = job.last_position % WHEEL_SPOKES
     job.next, engine.wheel[spoke] = engine.wheel[spoke], index
     engine.decoding += 1
     engine.context_tokens += job.prompt_tokens + job.generated

@@ -180,6 +180,7 @@ class ModelledFleet:
         for field, value in asdict(pool.profile).items():
             self._engines[field][slot] = value
         self._engines["step_ends_s"][slot] = math.inf  # its last may have had only cancelled jobs
+        self._engines["token_fraction"][slot] = 0
         self._fleet = self._fleet._replace(caches=self._fleet.caches.emptied(slot))
         pool.order(name, state, self.now_s)
 

@@ -12,7 +12,7 @@ Records = NDArray[Any]
 Record = Any  # one element of `Records`; compiled code reads its fields as attributes
 
 NONE = -1  # the end of a list of jobs
-WHEEL_STEPS = 256
+WHEEL_SPOKES = 256
 
 
 _KINDS = {float: "f8", int: "i8", bool: "?"}
@@ -37,7 +37,7 @@ def records(kind: np.dtype[Any], rows: Iterable[Mapping[str, Any]]) -> Records:
 # One request in flight. `next` links it into whichever list it is on.
 JOB = record_of(
     floats="arrived_s scheduled_s first_token_s evicted_s ended_s",
-    integers="prompt_tokens output_tokens generated last_step admission is_scored next"
+    integers="prompt_tokens output_tokens generated last_position admission is_scored next"
     " sender first_block blocks copy cached_tokens is_batch",
 )
 
@@ -45,14 +45,15 @@ JOB = record_of(
 #   waiting     first come first served, with evicted jobs put back at the head
 #   prefilling  a single job whose prompt did not fit in the last step
 #   prefilled   jobs whose prompt ends in this step
-#   wheel       decoding jobs, filed under their last step modulo the wheel's size, so that a step
-#               costs the same however many requests it carries
+#   wheel       decoding jobs, filed under their last position modulo the wheel's size, so that a
+#               step costs the same however many requests it carries
+# `position` counts the tokens that a job would have gained by decoding in every step so far.
 ENGINE = record_of(
     Profile,
-    floats="step_ends_s step_s idle_since_s",
-    integers="steps in_flight running decoding context_tokens kv_used_tokens admissions"
+    floats="step_ends_s step_s idle_since_s token_fraction",
+    integers="position gain in_flight running decoding context_tokens kv_used_tokens admissions"
     " waiting waiting_tail prefilling to_prefill prefilled",
-    arrays=[("wheel", "i4", WHEEL_STEPS)],
+    arrays=[("wheel", "i4", WHEEL_SPOKES)],
 )
 
 # What all replicas share: the objective, the smallest cache, and the lists of jobs that are free
