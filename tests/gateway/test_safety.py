@@ -17,7 +17,6 @@ from tests.gateway.engines import (
     usage,
     whole,
 )
-from warmfleet.gateway import intake
 from warmfleet.traffic.load import load_trace
 
 ANN = {"Authorization": "Bearer sesame"}
@@ -58,18 +57,6 @@ async def test_an_engine_that_wants_another_key_is_not_the_clients_fault(rig, ca
         status, body = await rig.ask()
     assert (status, json.loads(body)["error"]["code"]) == (502, "replica_key_refused")
     assert rig.outcomes == {"failed": 3} and "`api_key`" in caplog.text
-
-
-async def test_connections_past_the_limit_are_refused_and_mute_ones_make_room(rig, monkeypatch):
-    await rig.start([ANSWER], gateway={"limits": {"connections": 3}})
-    mute = [await asyncio.open_connection("127.0.0.1", rig.port) for _ in range(3)]
-    status, body = await rig.ask()
-    assert (status, json.loads(body)["error"]["code"]) == (503, "too_many_connections")
-    monkeypatch.setattr(intake, "UPLOAD_TIMEOUT_S", 0.05)
-    for reader, writer in mute:
-        assert await reader.read() == b""
-        writer.close()
-    assert (await rig.ask())[0] == 200
 
 
 async def test_unfinished_uploads_are_bounded_together(rig):

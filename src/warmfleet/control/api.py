@@ -1,7 +1,9 @@
 """The controller's HTTP routes."""
 
+import asyncio
 import hmac
 import sqlite3
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.resources import files
@@ -17,8 +19,10 @@ from warmfleet.control.controller import Controller
 from warmfleet.core.policy import DEFAULT
 from warmfleet.errors import InputError
 from warmfleet.gateway import link
-from warmfleet.gateway.api import json_response
-from warmfleet.gateway.http_log import BAD_HTTP, http_log
+from warmfleet.gateway.api import ApiError, json_response
+from warmfleet.gateway.connections import Server, connection_of, most_at_controller
+from warmfleet.gateway.http_log import BAD_HTTP
+from warmfleet.gateway.intake import codings_of
 from warmfleet.gateway.uplink import cannot_listen
 
 METRICS_TYPE = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
@@ -27,6 +31,7 @@ _DASHBOARD = {each.name: each for each in (files(__package__) / "dashboard").ite
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _MOST_BODY_BYTES = 4096
 _LAST_CALLS_S = 2
+_SWEEP_INTERVAL_S = 0.5
 
 
 class _Unpin(msgspec.Struct, forbid_unknown_fields=True):
@@ -83,6 +88,8 @@ def make_app(controller: Controller, admin_token: str) -> web.Application:
         offered = request.headers.get("Authorization", "").encode(errors="surrogateescape")
         if not hmac.compare_digest(offered, f"Bearer {admin_token}".encode()):
             raise web.HTTPUnauthorized(reason="The admin token is missing or wrong")
+        connection_of(request).has_key = True
+        codings_of(request, known=())
 
     async def read_command(request: web.Request, kind: type[_Body]) -> _Body:
         check_token(request)
@@ -130,16 +137,34 @@ def make_app(controller: Controller, admin_token: str) -> web.Application:
 
 @asynccontextmanager
 async def listening(app: web.Application, address: Address) -> AsyncIterator[None]:
-    runner = web.AppRunner(app, access_log=None, logger=http_log, shutdown_timeout=_LAST_CALLS_S)
+    runner = web.AppRunner(app)
     await runner.setup()
+    assert runner.server
+    handler, make_request = runner.server.request_handler, runner.server.request_factory
+    server = Server(handler, most_at_controller(), _as_json, request_factory=make_request)
     try:
-        try:
-            await web.TCPSite(runner, address.host, address.port).start()
-        except OSError as error:
-            raise cannot_listen(address, "listen", error) from error
+        await server.listen(address.host, address.port)
+    except OSError as error:
+        raise cannot_listen(address, "listen", error) from error
+    sweeping = asyncio.create_task(_keep_sweeping(server))
+    try:
         yield
     finally:
+        sweeping.cancel()
+        server.stop_listening()
+        await server.drain(time.monotonic() + _LAST_CALLS_S)
+        await server.close(_LAST_CALLS_S)
         await runner.cleanup()
+
+
+async def _keep_sweeping(server: Server) -> None:
+    while True:
+        await asyncio.sleep(_SWEEP_INTERVAL_S)
+        server.sweep(time.monotonic())
+
+
+def _as_json(error: ApiError) -> web.Response:
+    return json_response({"error": str(error)}, error.status, error.headers)
 
 
 @web.middleware
@@ -156,5 +181,5 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return json_response(
             {"error": f"Nothing was changed, since it could not be saved: {error}."}, 503
         )
-    except web.HTTPClientError as error:
-        return json_response({"error": f"{error.reason}."}, error.status)
+    except ApiError as error:
+        return _as_json(error)

@@ -1,81 +1,30 @@
-"""Taking connections and bodies in, within the limits."""
+"""Taking bodies in, within the limits."""
 
 import asyncio
-import time
-from collections.abc import Awaitable, Callable
-from typing import cast
+import zlib
 
 from aiohttp import HttpVersion11, web
 
 from warmfleet.config.gateway import LimitSettings
 from warmfleet.gateway.api import ApiError, retry_later
-from warmfleet.gateway.http_log import BAD_HTTP, http_log
+from warmfleet.gateway.connections import Connection, connection_of
+from warmfleet.gateway.http_log import BAD_HTTP
 
-UPLOAD_TIMEOUT_S = 60.0  # for a connection's first head, and for each body
-KEEP_ALIVE_S = 620.0  # longer than a cloud load balancer's, which must be the one to close
-
-
-class Server(web.Server):
-    """aiohttp's server, with a limit on connections and on how long one may stay mute."""
-
-    def __init__(
-        self,
-        handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]],
-        most_connections: int,
-        on_refused: Callable[[ApiError], None],
-    ) -> None:
-        super().__init__(
-            handler,
-            handler_cancellation=True,
-            access_log=None,
-            logger=http_log,
-            keepalive_timeout=KEEP_ALIVE_S,
-        )
-        self._most, self._on_refused = most_connections, on_refused
-        self._open: set[object] = set()
-        self._mute_since_s: dict[web.RequestHandler, float] = {}
-
-    def protocol(self) -> asyncio.Protocol:
-        if len(self._open) < self._most:
-            handler = self()
-            self._open.add(handler)  # now, since a whole batch is accepted before any is made
-            self._mute_since_s[handler] = time.monotonic()
-            return handler
-        message = f"The gateway has its {self._most:,} connections."
-        error = retry_later(503, "too_many_connections", message, 1)
-        self._on_refused(error)
-        return _Refusal(error)
-
-    def connection_lost(
-        self, handler: web.RequestHandler, exc: BaseException | None = None
-    ) -> None:
-        super().connection_lost(handler, exc)
-        self._open.discard(handler)
-        self._mute_since_s.pop(handler, None)
-
-    def note_request(self, request: web.BaseRequest) -> None:
-        self._mute_since_s.pop(request.protocol, None)
-
-    def close_mute(self, now_s: float) -> None:
-        for handler, since_s in list(self._mute_since_s.items()):
-            if now_s - since_s > UPLOAD_TIMEOUT_S:
-                handler.force_close()
-                self.connection_lost(handler)
+UPLOAD_TIMEOUT_S = 60.0
+_CODINGS = ("gzip", "x-gzip", "deflate")
+_MOST_CODINGS = 2
 
 
-class _Refusal(asyncio.Protocol):
-    """Answers unasked. It reads on for a moment, since a close with unread bytes is a reset."""
-
-    def __init__(self, error: ApiError) -> None:
-        self._body = cast(bytes, error.as_response().body)
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        head = (
-            b"HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\n"
-            b"Retry-After: 1\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
-        )
-        cast(asyncio.Transport, transport).write(head % len(self._body) + self._body)
-        asyncio.get_running_loop().call_later(0.25, transport.close)
+def codings_of(request: web.BaseRequest, known: tuple[str, ...]) -> list[str]:
+    """In the order in which they were applied. Any that is not `known` is an ApiError."""
+    named = ",".join(request.headers.getall("Content-Encoding", ())).lower().replace(",", " ")
+    codings = [each for each in named.split() if each != "identity"]
+    if len(codings) > _MOST_CODINGS or not set(codings) <= set(known):
+        message = "This Content-Encoding is not supported here. Send the body uncompressed"
+        message += ", or with gzip or deflate." if known else "."
+        accepted = {"Accept-Encoding": ", ".join(known) or "identity"}
+        raise ApiError(415, "unsupported_encoding", message, accepted)
+    return codings
 
 
 def invite_body(request: web.BaseRequest) -> None:
@@ -90,17 +39,24 @@ class Uploads:
     def __init__(self, limits: LimitSettings) -> None:
         self._body_bytes = limits.body_bytes
         self._free_bytes = max(limits.queue_bytes, limits.body_bytes)
+        self._arriving: dict[Connection, asyncio.Timeout] = {}
+        self._inflating = asyncio.Lock()  # a few kilobytes may become the largest body
 
     async def read(self, request: web.BaseRequest) -> bytes:
         self._check_size(request.content_length or 0)
+        codings = codings_of(request, _CODINGS) if "Content-Encoding" in request.headers else ()
         try:
             body = request.content.read_nowait()  # usually all of it came with the head
             if not request.content.at_eof():
                 body = await self._read_rest(request, bytearray(body))
+            for coding in reversed(codings):
+                self._check_size(len(body))
+                async with self._inflating:
+                    body = await asyncio.to_thread(_inflate, body, coding, self._body_bytes)
         except TimeoutError as error:
-            message = f"The request body did not arrive within {UPLOAD_TIMEOUT_S:g} s."
+            message = "The request body arrived too slowly."
             raise ApiError(408, "upload_timeout", message) from error
-        except BAD_HTTP as error:
+        except (*BAD_HTTP, zlib.error) as error:
             message = "The request body does not match its length or encoding headers."
             raise ApiError(400, "unreadable_body", message) from error
         self._check_size(len(body))
@@ -108,10 +64,11 @@ class Uploads:
 
     async def _read_rest(self, request: web.BaseRequest, body: bytearray) -> bytes:
         invite_body(request)
+        connection = connection_of(request)
         self._free_bytes -= len(body)
         try:
-            async with asyncio.timeout(UPLOAD_TIMEOUT_S):
-                while self._free_bytes >= 0:
+            async with asyncio.timeout(UPLOAD_TIMEOUT_S) as self._arriving[connection]:
+                while self._free_bytes >= 0 or self._end_slow_ones():
                     if not (piece := await request.content.readany()):
                         return bytes(body)
                     body += piece
@@ -119,9 +76,30 @@ class Uploads:
                     self._check_size(len(body))
         finally:
             self._free_bytes += len(body)
+            self._arriving.pop(connection, None)
         raise retry_later(503, "too_many_uploads", "Too many large requests are arriving.", 1)
+
+    def _end_slow_ones(self) -> bool:
+        """Whether there are any, whose memory is then about to be free."""
+        slow = [timeout for connection, timeout in self._arriving.items() if connection.is_slow]
+        for timeout in slow:
+            if not timeout.expired():
+                timeout.reschedule(0)
+        return bool(slow)
 
     def _check_size(self, size_bytes: int) -> None:
         if size_bytes > self._body_bytes:
             message = f"The request body is larger than {self._body_bytes:,} bytes."
             raise ApiError(413, "body_too_large", message)
+
+
+def _inflate(body: bytes, coding: str, most_bytes: int) -> bytes:
+    """Stops one byte past `most_bytes`. Raises zlib.error."""
+    window_bits = zlib.MAX_WBITS | 16
+    if coding == "deflate":  # some clients leave out the header, whose low bits are 8
+        window_bits = zlib.MAX_WBITS if body and body[0] & 15 == 8 else -zlib.MAX_WBITS
+    inflater = zlib.decompressobj(window_bits)
+    plain = inflater.decompress(body, most_bytes + 1)
+    if len(plain) <= most_bytes and (not inflater.eof or inflater.unused_data):
+        raise zlib.error("it is cut off, or more follows")
+    return plain

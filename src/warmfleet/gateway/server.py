@@ -1,15 +1,17 @@
 """The gateway's routes and life cycle, and all that the controller sees of it."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from aiohttp import web
 from prometheus_client import Metric
 
 from warmfleet.config.settings import Settings
+from warmfleet.core.policy import Tenant
 from warmfleet.core.rates import TokenBucket
 from warmfleet.gateway import api, headers, metrics
 from warmfleet.gateway.accounts import Account, OverflowAccount
@@ -18,9 +20,11 @@ from warmfleet.gateway.batch.routes import ROOTS
 from warmfleet.gateway.batch.service import BatchService
 from warmfleet.gateway.call import read_call
 from warmfleet.gateway.caller import Caller
-from warmfleet.gateway.intake import Server, Uploads
+from warmfleet.gateway.connections import Server, connection_of, most_at_gateway
+from warmfleet.gateway.intake import Uploads
 from warmfleet.gateway.keys import Keyring
 from warmfleet.gateway.models import Model
+from warmfleet.gateway.pacing import paced
 from warmfleet.gateway.relay import Destinations, Relay
 from warmfleet.gateway.request_log import RequestLog
 
@@ -31,6 +35,8 @@ SWEEP_INTERVAL_S = 0.5  # one timer serves every timeout, so that a request sets
 _LAST_WRITES_S = 1.0
 _MODELS = "/v1/models"
 _METHODS = dict.fromkeys(api.MODEL_ROUTES, "POST") | {_MODELS: "GET", "/healthz": "GET"}
+
+_log = logging.getLogger(__name__)
 
 
 class Gateway:
@@ -71,43 +77,46 @@ class Gateway:
         self._to = Destinations(models, self.accounts, self.overflow, log)
         self._keyring = Keyring(own)
         self._limits, self._uploads = own.limits, Uploads(own.limits)
+        self._most_replicas = sum(
+            pool.max_replicas for name in settings.models for pool, _ in settings.pools(name)
+        )
         self.batch = BatchService(settings, models, self._uploads)
         self._rejected: Counter[str] = Counter()
         self._relays: set[Relay] = set()
         self._created = int(time.time())
         self._closing = False
-        self._running: tuple[asyncio.Server, list[asyncio.Task[None]]] | None = None
+        self._chores: list[asyncio.Task[None]] = []  # while it listens
 
-    def collect(self) -> Iterable[Metric]:
-        """The `warmfleet_gateway_*` families, which makes this a prometheus_client collector."""
-        return list(metrics.families(self.pools, self._to, self._rejected))
+    def collect(self) -> Iterator[Metric]:
+        """The `warmfleet_gateway_*` families, each in one part or several."""
+        return metrics.families(self.pools, self._to, self._rejected)
 
     async def start(self, host: str, port: int, *, shares_port: bool = False) -> int:
         """Listen, and return the bound port. Raises OSError if the address cannot be had."""
         await asyncio.gather(*(access.login.refresh() for access in self._vertex))
-        self._server = Server(self._handle, self._limits.connections, self._count_rejected)
-        listener = await asyncio.get_running_loop().create_server(
-            self._server.protocol, host, port, backlog=2048, reuse_port=shares_port
-        )
+        most = min(self._limits.connections, most_at_gateway(self._most_replicas))
+        if most < self._limits.connections:
+            _log.info("The limit on open files (ulimit -n) leaves room for %d connections.", most)
+        self._server = Server(self._handle, most, self._reject)
+        port = await self._server.listen(host, port, shares_port=shares_port)
         chores = [self._sweep(), *(access.keep_fresh() for access in self._vertex)]
-        self._running = listener, [asyncio.create_task(chore) for chore in chores]
+        self._chores = [asyncio.create_task(chore) for chore in chores]
         if self.leases:
             self.leases.start()
         self.batch.start()
-        return int(listener.sockets[0].getsockname()[1])
+        return port
 
     async def close(self, drain_s: float) -> None:
         """Stop accepting, give requests `drain_s` to finish, and end the rest with an error."""
-        if self._running is None:
+        chores, self._chores = self._chores, []
+        if not chores:
             return
-        (listener, chores), self._running = self._running, None
         self._closing = True
-        listener.close()
+        self._server.stop_listening()
         deadline_s = time.monotonic() + drain_s
         try:
             await self.batch.stop_work()
-            while self._relays and time.monotonic() < deadline_s:
-                await asyncio.sleep(0.02)
+            await self._server.drain(deadline_s)
         finally:
             for chore in chores:
                 chore.cancel()
@@ -117,8 +126,7 @@ class Gateway:
                 relay.cut(_shutting_down())
             for account in self.overflow.values():
                 account.endpoint.close()
-            self._server.pre_shutdown()
-            await self._server.shutdown(_LAST_WRITES_S)
+            await self._server.close(_LAST_WRITES_S)
             await self.batch.close()
             if self.leases:
                 await self.leases.close()
@@ -133,36 +141,40 @@ class Gateway:
                 relay.note_signs_of_life()
             for relay in self._relays:
                 relay.check_progress(now_s)
-            for pool in self.pools.values():
-                pool.ledger.tally_gaps()
-                for replica in pool.replicas.ready.values():
-                    replica.endpoint.expire_idle(now_s)
             for account in self.overflow.values():
                 account.endpoint.expire_idle(now_s)
-            self._server.close_mute(now_s)
+            self._server.sweep(now_s)
+            async for pool in paced(self.pools.values()):
+                if pool.ledger.new_gaps_s:
+                    pool.ledger.tally_gaps()
+                for replica in pool.replicas.ready.values():
+                    replica.endpoint.expire_idle(now_s)
             if self._to.log:
                 await self._to.log.flush()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        self._server.note_request(request)
         try:
             response = await self._route(request)
         except ApiError as error:
-            self._count_rejected(error)
-            response = error.as_response()
+            response = self._reject(error)
         if self._closing:
             response.force_close()
         return response
 
-    def _count_rejected(self, error: ApiError) -> None:
+    def _reject(self, error: ApiError) -> web.Response:
         self._rejected[error.code] += 1
+        return error.as_response()
+
+    def _tenant_of(self, request: web.BaseRequest) -> Tenant:
+        tenant = self._keyring.tenant_of(request.headers.get("Authorization"))
+        connection_of(request).has_key = True
+        return tenant
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.path
         method = _METHODS.get(_MODELS if path.startswith(f"{_MODELS}/") else path)
         if method is None and path.startswith(ROOTS):
-            tenant = self._keyring.tenant_of(request.headers.get("Authorization"))
-            return await self.batch.routes.handle(request, tenant.name)
+            return await self.batch.routes.handle(request, self._tenant_of(request).name)
         if method is None:
             routes = ", ".join([*_METHODS, *ROOTS])
             raise ApiError(404, "unknown_route", f"The routes are {routes}.")
@@ -174,7 +186,7 @@ class Gateway:
             raise _shutting_down()
         if path == "/healthz":
             return api.json_response({"status": "ok"})
-        self._keyring.tenant_of(request.headers.get("Authorization"))
+        self._tenant_of(request)
         if name := path.removeprefix(_MODELS).removeprefix("/"):
             return api.json_response(self._card(name))
         return api.json_response({"object": "list", "data": list(map(self._card, self._to.models))})
@@ -190,13 +202,14 @@ class Gateway:
 
     async def _relay(self, request: web.BaseRequest) -> web.StreamResponse:
         # Before the body, so that a stranger cannot make the gateway hold or parse one.
-        tenant = self._keyring.tenant_of(request.headers.get("Authorization"))
+        tenant = self._tenant_of(request)
+        is_too_late = self._closing  # one that was already arriving is served
         request_class = self._keyring.class_of(tenant, request.headers.get(headers.CLASS))
         call = read_call(request.path, await self._uploads.read(request))
         self._check_model(call.model)
 
         relay = Relay(self._to, Caller(request, tenant, request_class), call)
-        if self._closing:
+        if is_too_late:
             relay.cut(_shutting_down())
         self._relays.add(relay)
         try:

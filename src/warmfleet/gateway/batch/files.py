@@ -10,7 +10,7 @@ from warmfleet.gateway.batch.store import Change, Store
 
 TENANTS = "tenants"  # the group of all that have stored anything
 _UPLOAD_LASTS_S = 6 * 3600  # after which what it has stored is swept away
-_PAGE_BYTES, _MOST_PAGE_CHUNKS = 2**22, 1000
+_PAGE_BYTES, _MOST_PAGE_CHUNKS = 2**20, 1000
 
 
 class GoneError(LookupError):

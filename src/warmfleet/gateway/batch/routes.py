@@ -18,6 +18,7 @@ from warmfleet.gateway.batch.files import GoneError, is_shown
 from warmfleet.gateway.batch.records import Batch, File, Status
 from warmfleet.gateway.batch.store import Change, StoreError, StoreFullError
 from warmfleet.gateway.batch.upload import check_room, kept_s, upload
+from warmfleet.gateway.connections import connection_of
 from warmfleet.gateway.intake import Uploads
 
 ROOTS = "/v1/files", "/v1/batches"
@@ -114,7 +115,7 @@ class Routes:
         try:
             await response.prepare(request)
             while page:
-                await response.write(page)
+                await connection_of(request).write_slowly(request.writer, page)
                 page = await asyncio.to_thread(next, pages, b"")
         except (GoneError, StoreError, ConnectionError):
             response.force_close()  # short of its length, so the client knows

@@ -13,7 +13,7 @@ from warmfleet.gateway.batch.files import Files
 from warmfleet.gateway.batch.records import File
 from warmfleet.gateway.batch.store import StoreError
 from warmfleet.gateway.http_log import BAD_HTTP
-from warmfleet.gateway.intake import UPLOAD_TIMEOUT_S, invite_body
+from warmfleet.gateway.intake import UPLOAD_TIMEOUT_S, codings_of, invite_body
 
 MOST_FILES = 10_000  # of a tenant
 _CHUNK_BYTES = 2**20
@@ -27,6 +27,7 @@ async def upload(
     """`turn` is held while room is checked and reserved."""
     if request.content_type != "multipart/form-data":
         raise _bad_form("Send `file` and `purpose` as multipart/form-data.")
+    codings_of(request, known=())
     announced_bytes = request.content_length or settings.file_bytes
     _check_size(announced_bytes - _FORM_BYTES, settings)
     async with turn:

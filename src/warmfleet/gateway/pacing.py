@@ -1,0 +1,37 @@
+"""Work that grows with the number of models, spread out so that tokens flow in between.
+
+The event loop runs everything that is ready before it reads a socket again. So five hundred short
+jobs that are due together stall a stream just as one long job does.
+"""
+
+import asyncio
+import functools
+from collections.abc import AsyncIterator, Iterable
+from time import monotonic
+from typing import TypeVar
+
+SLICE_S = 0.002
+AT_ONCE = 3  # from one queue, between two reads of the sockets
+
+_Item = TypeVar("_Item")
+
+
+async def take_turn(queue: str) -> None:
+    """Each queue is first come, first served, and none holds up another."""
+    async with _turns(asyncio.get_running_loop(), queue):
+        await asyncio.sleep(0)
+
+
+async def paced(items: Iterable[_Item]) -> AsyncIterator[_Item]:
+    """The same items, with a pause after each `SLICE_S` of making and using them."""
+    ends_s = monotonic() + SLICE_S
+    for item in items:
+        yield item
+        if monotonic() >= ends_s:
+            await take_turn("slices")
+            ends_s = monotonic() + SLICE_S
+
+
+@functools.lru_cache(maxsize=16)
+def _turns(loop: asyncio.AbstractEventLoop, queue: str) -> asyncio.Semaphore:
+    return asyncio.Semaphore(AT_ONCE)
