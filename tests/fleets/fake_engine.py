@@ -44,6 +44,23 @@ class Server(socketserver.ThreadingTCPServer):
 
 if asked("worker"):
     subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 300"])
+if asked("tidy"):
+    # As in vLLM: the server stops its worker, and a tracker that outlives both removes a segment.
+    Path("segment").touch()
+    tracker = "trap '' TERM; touch tracking; read _; sleep 0.2; rm segment"
+    tracker = subprocess.Popen(["sh", "-c", tracker], stdin=subprocess.PIPE)
+    worker = subprocess.Popen(["sleep", "300"], stdout=tracker.stdin)
+    while not Path("tracking").exists():
+        time.sleep(0.01)
+
+    def stop(*_):
+        time.sleep(0.1)
+        if worker.poll() is None:
+            Path("stopped-in-order").touch()
+        worker.kill()
+        os._exit(0)
+
+    signal.signal(signal.SIGTERM, stop)
 if asked("crash"):
     print("loading\n\x1b[31mCUDA out of memory\x1b[0m", flush=True)
     sys.exit(3)

@@ -81,7 +81,7 @@ async def test_a_replica_signalled_by_the_last_controller_is_not_put_back_in_ser
 
 
 async def test_a_signalled_replica_is_killed_even_with_no_controller(rig, monkeypatch):
-    monkeypatch.setattr(processes, "_LEADER", processes._LEADER.replace("sleep 20", "sleep 0"))
+    monkeypatch.setattr(processes, "_LEADER", processes._LEADER.replace("timer 20 10", "timer 0 0"))
     await signal_a_stubborn_replica(rig)
     await eventually(lambda: not rig.processes())
 

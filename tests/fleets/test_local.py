@@ -99,7 +99,7 @@ async def test_a_signalled_replica_is_never_resumed_and_is_killed_after_a_grace(
     await rig.resize(0, {old.id: 0})
     await rig.resize(1)
     await rig.until("draining", "ready")
-    rig.now_s += 20
+    rig.now_s += 30
     [new] = await rig.until("ready")
     assert new.id != old.id
 
@@ -184,7 +184,7 @@ async def test_a_device_has_one_replica_until_that_one_is_gone(rig):
     await rig.resize(2)
     assert await rig.observe() == ["draining", "ready"]
     assert "devices" in rig.view.problems[0]
-    rig.now_s += 20
+    rig.now_s += 30
     await rig.until("ready")
     _, third = await rig.grow_to(2)
     assert (await rig.about(third))["env"]["GPUS"] == "0,1"

@@ -1,19 +1,26 @@
 """Health checks that run beside the control loop, so that a slow replica does not hold it up."""
 
 import asyncio
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterable
+from time import monotonic
 
 import aiohttp
 
 from warmfleet.config.secret import KEY_STATUSES, describe_engine_status
+from warmfleet.errors import is_own_failure
 
 _TIMEOUT_S = 10.0  # a busy engine on a CPU answers slowly
 _PROMPT_S = 0.2  # an answer within this counts in the same turn
 _TOLERATED_FAILURES = 2
+_PAUSE_S = 1.0  # a timeout that comes this late shows that this process was not running
 
 
 class Health:
-    """One replica's checks, of which at most one is under way."""
+    """One replica's checks, of which at most one is under way.
+
+    A check that fails on this side counts neither for the replica nor against it.
+    """
 
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session = session
@@ -21,6 +28,8 @@ class Health:
         self.has_passed = False
         self.wants_key = False
         self.last_failure = "no answer yet"
+        self.failed_at_s = -math.inf  # when the last check began, if it failed; monotonic
+        self.own_failure: str | None = None  # why the last check could not be made
         self._failures = 0
         self._check: asyncio.Task[None] | None = None
 
@@ -41,22 +50,36 @@ class Health:
             await asyncio.wait([self._check])
 
     async def _ask(self) -> None:
-        timeout = aiohttp.ClientTimeout(total=_TIMEOUT_S)
+        began_s, own_failure = monotonic(), None
         try:
-            # The session may carry the model's key, which a redirect would take elsewhere.
-            async with self._session.get(self.url, timeout=timeout, allow_redirects=False) as reply:
+            async with (
+                asyncio.timeout(_TIMEOUT_S),
+                # The session may carry the model's key, which a redirect would take elsewhere.
+                self._session.get(self.url, allow_redirects=False) as reply,
+            ):
                 self.wants_key = reply.status in KEY_STATUSES
                 failure = "" if reply.status == 200 else describe_engine_status(reply.status)
         except TimeoutError:
             failure = f"no answer in {_TIMEOUT_S:g} s"
-        except (aiohttp.ClientError, ValueError) as error:
+            if monotonic() - began_s > _TIMEOUT_S + _PAUSE_S:
+                own_failure = "it was paused, or short of CPU"
+        except (aiohttp.ClientError, OSError, ValueError) as error:
             failure = " ".join(str(error).split())[:200] or type(error).__name__
-        if failure:
-            self._failures += 1
-            self.last_failure = failure
-        else:
+            own_failure = failure if is_own_failure(error) else None
+        self.own_failure = own_failure
+        self.failed_at_s = began_s if failure and not own_failure else -math.inf
+        if not failure:
             self._failures = 0
             self.has_passed = True
+        elif not own_failure:
+            self._failures += 1
+            self.last_failure = failure
+
+
+def own_problems(healths: Iterable[Health]) -> list[str]:
+    """One sentence at most, for the operator."""
+    causes = [health.own_failure for health in healths if health.own_failure]
+    return [f"warmfleet itself cannot check on the replicas ({cause})." for cause in causes[:1]]
 
 
 async def check_all(healths: Collection[Health], *, wait_for_slow: bool) -> None:

@@ -3,6 +3,7 @@
 A replica writes straight to its file. Through a pipe, it would block or die with its controller.
 """
 
+import errno
 import os
 import re
 from collections.abc import Collection
@@ -23,8 +24,14 @@ class Logs:
         self._folder = state_dir / "logs"
 
     def open(self, replica_id: str) -> IO[bytes]:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        return self._path(replica_id).open("ab")  # appending survives `trim`
+        """On a full disk, a replica without a log is better than none."""
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            return self._path(replica_id).open("ab")  # appending survives `trim`
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            return Path(os.devnull).open("ab")
 
     def trim(self, replica_id: str) -> None:
         """Move a full log's newest part to a second file, and empty it."""

@@ -3,6 +3,10 @@
 The process table is the only record, so there is no moment at which a replica runs unrecorded and
 no file to lose. Engines rewrite their own title and environment; each therefore runs under a small
 shell that leads its process group and carries a `Marker` in its arguments.
+
+A replica is stopped from the top down. The engine alone gets SIGTERM, since it stops its workers
+in an order of its own. What outlives it gets SIGTERM next, and time: Python's resource tracker
+removes an engine's shared memory only after all the others have ended. SIGKILL comes last.
 """
 
 import asyncio
@@ -10,7 +14,7 @@ import os
 import shlex
 import signal
 import subprocess
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self
@@ -18,7 +22,9 @@ from typing import IO, Self
 import msgspec
 import psutil
 
-GRACE_S = 20  # from SIGTERM to SIGKILL
+GRACE_S = 30  # from SIGTERM to SIGKILL
+_ENGINE_ALONE_S = 20  # of those; a wrapper script may never pass the signal on
+_AFTER_CRASH_S = 3
 EXIT_NOTE = "[the engine exited with code "
 
 # Neither the engine's command nor warmfleet's name is among the leader's arguments, so that a
@@ -29,16 +35,22 @@ _TIMER_NAME = "stopping"
 _LEADER = f"""
 eval "unset REPLICA_COMMAND; exec $REPLICA_COMMAND" &
 engine=$!
-stop() {{
+timer() {{
     trap '' TERM
-    /bin/sh -c 'command -p sleep {GRACE_S}; kill -s KILL 0' {_TIMER_NAME} &
+    /bin/sh -c "command -p sleep $1; kill -s TERM 0; command -p sleep $2; kill -s KILL 0" \\
+        {_TIMER_NAME} &
+}}
+stop() {{
+    timer {_ENGINE_ALONE_S} {GRACE_S - _ENGINE_ALONE_S}
     wait $engine
-    kill -s KILL 0
+    kill -s TERM 0
+    exit
 }}
 trap stop TERM
 wait $engine 2>/dev/null
-printf '\\n{EXIT_NOTE}%s]\\n' $?
-kill -s KILL 0
+code=$?
+timer 0 {_AFTER_CRASH_S}
+printf '\\n{EXIT_NOTE}%s]\\n' $code
 """
 
 
@@ -95,22 +107,30 @@ class Group:
         return False
 
     def terminate(self) -> None:
-        self._signal(signal.SIGTERM)
+        """The leader starts its timer, which ignores the signal. Its other child is the engine."""
+        with suppress(psutil.Error):
+            self._leader.terminate()
+            for child in self._leader.children():
+                with suppress(psutil.Error):
+                    child.terminate()
 
     def kill(self) -> None:
         self._signal(signal.SIGKILL)
 
     def sweep(self) -> bool:
-        """Once the leader has ended, kill whatever it left. True when nothing remains."""
+        """True when nothing remains. What an ended leader left is killed, unless a timer will."""
         if self.is_running():
             return False
-        if not self._signal(signal.SIGKILL):
+        if not self._signal(0):
             return True
         # A killed process holds its GPU until it has ended; a zombie holds nothing.
-        others = (each for each in psutil.process_iter() if _group_of(each) == self._leader.pid)
-        return not any(map(_is_alive, others))
+        others = [each for each in _members_of(self._leader.pid) if _is_alive(each)]
+        timers = {each.pid for each in others if _may_be_timer(each)}
+        if not timers or all(each.pid in timers or _parent_of(each) in timers for each in others):
+            self.kill()
+        return not others
 
-    def _signal(self, number: signal.Signals) -> bool:
+    def _signal(self, number: int) -> bool:
         # A pid is not reused while its group has members, so a new holder means ours is empty.
         with suppress(psutil.NoSuchProcess):
             if psutil.Process(self._leader.pid) != self._leader:
@@ -124,11 +144,11 @@ class Group:
 def find_groups() -> list[Group]:
     """This user's running replicas, whichever controller started them."""
     groups = []
-    for pid in psutil.pids():
+    # A leader's fork has the same arguments until it becomes the engine.
+    for pid in (each for each in psutil.pids() if _group_of(each) == each):
         with suppress(psutil.Error, msgspec.DecodeError):
             process = psutil.Process(pid)
-            # A leader's fork has the same arguments until it becomes the engine.
-            if _group_of(process) == pid and process.uids().real == os.getuid():
+            if process.uids().real == os.getuid():
                 match _arguments(process):
                     case [_, "-c", _, name, marker] if name == _LEADER_NAME:
                         groups.append(Group(msgspec.json.decode(marker, type=Marker), process))
@@ -158,9 +178,28 @@ def _arguments(process: psutil.Process) -> list[str]:
     return []
 
 
-def _group_of(process: psutil.Process) -> int | None:
+def _may_be_timer(process: psutil.Process) -> bool:
+    """It has the leader's arguments after the fork, and none for a moment during the exec."""
+    arguments = _arguments(process)
+    return not arguments or arguments[3:4] in ([_TIMER_NAME], [_LEADER_NAME])
+
+
+def _members_of(group: int) -> Iterator[psutil.Process]:
+    for pid in psutil.pids():
+        if _group_of(pid) == group:
+            with suppress(psutil.Error):
+                yield psutil.Process(pid)
+
+
+def _parent_of(process: psutil.Process) -> int | None:
+    with suppress(psutil.Error):
+        return process.ppid()
+    return None
+
+
+def _group_of(pid: int) -> int | None:
     with suppress(OSError):
-        return os.getpgid(process.pid)
+        return os.getpgid(pid)
     return None
 
 

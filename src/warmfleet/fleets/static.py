@@ -8,7 +8,7 @@ from warmfleet.config.fleet import StaticSettings
 from warmfleet.core.replicas import Mode, Replica, ReplicaState
 from warmfleet.fleets.base import FleetView
 from warmfleet.fleets.contest import Contest
-from warmfleet.fleets.health import Health, check_all
+from warmfleet.fleets.health import Health, check_all, own_problems
 
 
 class StaticFleet:
@@ -24,11 +24,11 @@ class StaticFleet:
         await check_all(self._healths.values(), wait_for_slow=self._first_seen_s is None)
         if self._first_seen_s is None:
             self._first_seen_s = now_s
-        replicas, problems = [], []
+        replicas, problems = [], own_problems(self._healths.values())
         for url, health in self._healths.items():
             state = ReplicaState.READY if health.is_good else ReplicaState.UNREADY
             replicas.append(Replica(url, state, self._first_seen_s, url=url))
-            if not health.is_good:
+            if not health.is_good and not health.own_failure:
                 problems.append(f"{health.url} is failing ({health.last_failure}).")
         return FleetView(tuple(replicas), tuple(problems))
 
