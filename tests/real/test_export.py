@@ -10,6 +10,7 @@ import pytest
 
 from tests.engines import LLAMA_70B, lengths, true_capacity
 from tests.export.recording import OBJECTIVE, ORIGIN_S, START_S, TOKENS, record, without
+from tests.export.test_roles import HIT, decode, elsewhere, prefill
 from tests.real.prometheus import BASIC, backfilled
 from warmfleet.config.load import load_profile
 from warmfleet.export.folder import read_export
@@ -128,3 +129,17 @@ def test_what_is_wrong_with_the_connection_is_named(prometheus, tmp_path):
         done = export(url, tmp_path / "out", *options)
         assert (done.returncode, complaint in done.stderr) == (2, True), done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_prefill_and_decode_pods_count_each_request_once(tmp_path):
+    truth = record([(0, 10), (1800, 10)], 4, lambda _: 4, tick_s=30)
+    stored = decode(truth, 0.6) + elsewhere(prefill(truth, 0.6))
+    with backfilled(stored, tmp_path) as server:
+        options = ["--ca-file", server.ca_file, "--header", f"Authorization: {BASIC}"]
+        done = export(server.url, tmp_path / "out", *options)
+    assert done.returncode == 0, done.stderr
+    said, times_s = json.loads(done.stdout), read_export(tmp_path / "out").time_unix_s
+    true = truth.totals(times_s[0], 60, len(times_s)).sum(axis=1)
+    found = [said[name] for name in ("requests", "prompt_tokens", "output_tokens", "cached_tokens")]
+    assert found == pytest.approx([*true, HIT * true[1]], rel=0.01)
+    assert (said["pods"], said["prefill_pods"]) == (8, 4)

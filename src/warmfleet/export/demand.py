@@ -1,6 +1,7 @@
 """Demand and lengths as the replay takes them, from the fleet's totals."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,14 +11,47 @@ from warmfleet.core.profile import Profile
 from warmfleet.core.readings import Floats
 from warmfleet.core.samples import Histogram
 from warmfleet.export.scrapes import Column, numbers
-from warmfleet.export.totals import Totals
+from warmfleet.export.totals import FIRST_TOKENS, Totals
 
-DEMAND_COLUMNS = numbers(
-    "finished", "rejected", "running", "waiting", "prompt_tokens", "cached_tokens", "output_tokens"
-)
+COUNT_COLUMNS = [
+    *numbers("finished", "rejected", "running", "waiting"),
+    FIRST_TOKENS,
+    *numbers("prompt_tokens", "cached_tokens", "output_tokens"),
+]
 LENGTH_SIGNALS = ("prompt_lengths", "output_lengths")
 _POOLED_REQUESTS = 20
 _DRAWN_REQUESTS = 10_000
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What the engines counted in each interval, in the order of `COUNT_COLUMNS`."""
+
+    finished: Floats
+    rejected: Floats
+    running: Floats  # the growth of the gauge, as is the next
+    waiting: Floats
+    first_tokens: Floats
+    prompt_tokens: Floats
+    cached_tokens: Floats
+    output_tokens: Floats
+
+    @classmethod
+    def of(cls, totals: Totals) -> Self:
+        return cls(*(totals[column] for column in COUNT_COLUMNS))
+
+    def abandoned(self) -> Floats:
+        """Requests whose clients hung up: they got a first token, and neither run nor finished.
+
+        A request runs for a while before its first token, so a shortfall is carried forward, but
+        only an interval's worth: some requests finish without one.
+        """
+        excesses = self.first_tokens - self.finished - self.running
+        abandoned, shortfall, most = [], 0.0, float(self.finished.max()) + _POOLED_REQUESTS
+        for excess in excesses.tolist():
+            abandoned.append(max(excess - shortfall, 0))
+            shortfall = min(max(shortfall - excess, 0), most)
+        return np.array(abandoned)
 
 
 @dataclass(frozen=True)
@@ -42,21 +76,25 @@ class Demand:
         return np.maximum(tokens, self.requests)
 
 
-def demand_of(totals: Totals, is_known: NDArray[np.bool_]) -> Demand:
-    """Arrivals are what finished or was turned away, plus the growth of what is in flight."""
-    finished, rejected, running, waiting, prompts, cached, outputs = (
-        totals[column] for column in DEMAND_COLUMNS
-    )
+def demand_of(counts: Counts, is_known: NDArray[np.bool_], *, counts_tokens_live: bool) -> Demand:
+    """Arrivals are what finished, was abandoned or was turned away, plus the growth in flight.
+
+    vLLM counts tokens as it serves them, and SGLang only when their request finishes.
+    """
+    ended, running = counts.finished + counts.abandoned(), counts.running
     # Rounding the running sum loses no fraction, and a dip is made up for by the rows after it.
-    arrived = np.maximum.accumulate(np.cumsum(finished + rejected + running + waiting).clip(0))
+    arrived = np.cumsum(ended + counts.rejected + running + counts.waiting)
+    arrived = np.maximum.accumulate(arrived.clip(0))
     requests = np.where(is_known, np.diff(arrived.round(), prepend=0), np.nan)
 
-    # Tokens are counted as they are served, so only their means say anything of the arrivals.
-    # A request's prompt is counted when it starts, and half its answer while it runs.
-    pools = _pools(finished)
-    prompt_means = _means(prompts, finished + running, pools).clip(1)
-    output_means = _means(outputs, finished + running / 2, pools).clip(1)
-    cached_means = _means(cached, finished + running, pools).clip(0, prompt_means)
+    # Tokens are counted late, so only their means say anything of the arrivals.
+    prompted = answered = counts.finished
+    if counts_tokens_live:  # a prompt when its request starts, and half the answer while it runs
+        prompted, answered = ended + running, ended + running / 2
+    pools = _pools(ended)
+    prompt_means = _means(counts.prompt_tokens, prompted, pools).clip(1)
+    output_means = _means(counts.output_tokens, answered, pools).clip(1)
+    cached_means = _means(counts.cached_tokens, prompted, pools).clip(0, prompt_means)
     return Demand(
         requests,
         *((requests * means).round() for means in (prompt_means, cached_means, output_means)),
@@ -82,11 +120,14 @@ def _means(tokens: Floats, requests: Floats, pools: NDArray[np.int64]) -> Floats
     return means[pools]
 
 
-def draw_lengths(totals: Totals) -> NDArray[np.int64] | None:
-    """Rows of a prompt and an output, paired at random. None without both histograms."""
+def draw_lengths(totals: Totals, *, has_prefills: bool) -> NDArray[np.int64] | None:
+    """Rows of a prompt and an output, paired at random. None without both histograms.
+
+    With `has_prefills`, the answers of one token were prefills for other engines.
+    """
     random, drawn = np.random.default_rng(0), []
     for signal in LENGTH_SIGNALS:
-        if not (tally := _tally(totals, signal)):
+        if not (tally := _tally(totals, signal, has_prefills and signal == "output_lengths")):
             return None
         lengths = tally.lengths()
         ranks = (random.permutation(_DRAWN_REQUESTS) + 0.5) / _DRAWN_REQUESTS
@@ -94,12 +135,14 @@ def draw_lengths(totals: Totals) -> NDArray[np.int64] | None:
     return np.array(drawn).T.round().astype(np.int64)
 
 
-def _tally(totals: Totals, signal: str) -> LengthTally | None:
+def _tally(totals: Totals, signal: str, skips_ones: bool) -> LengthTally | None:
     """The core's tally, without its fading."""
     if not (buckets := totals.buckets(signal)):
         return None
     edges, rows = buckets
-    counts, tokens = rows[:, -1], totals[Column(signal, "_sum")]
+    ones = rows[:, 0] * (skips_ones and edges[:1] == (1,))
+    rows = rows - ones[:, None]
+    counts, tokens = rows[:, -1], totals[Column(signal, "_sum")] - ones
     is_used = counts >= 1
     if not (is_used.any() and tokens.any()):
         return None

@@ -1,4 +1,4 @@
-"""Everything that an export holds, gathered from Prometheus in five passes."""
+"""Everything that an export holds, gathered from Prometheus in a few passes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,14 +11,22 @@ from warmfleet.config.settings import is_model_name
 from warmfleet.core.objective import Objective
 from warmfleet.core.pool import Pool
 from warmfleet.errors import InputError
-from warmfleet.export.demand import DEMAND_COLUMNS, LENGTH_SIGNALS, Demand, demand_of, draw_lengths
+from warmfleet.export.demand import (
+    COUNT_COLUMNS,
+    LENGTH_SIGNALS,
+    Counts,
+    Demand,
+    demand_of,
+    draw_lengths,
+)
 from warmfleet.export.folder import Buckets, Latencies
 from warmfleet.export.learn import Learned, learn, telling_hours
 from warmfleet.export.replicas import ASSUMED_START_S, Replicas, read_replicas
+from warmfleet.export.roles import ROLE_COLUMNS, Roles, count_once, find_roles
 from warmfleet.export.scrapes import Column, histograms, numbers
 from warmfleet.export.span import Span, date
 from warmfleet.export.survey import Survey, survey
-from warmfleet.export.totals import QUEUE, Totals
+from warmfleet.export.totals import AWAKE, QUEUE, Totals
 from warmfleet.signals.prometheus import Prometheus
 
 Progress = Callable[[str, float], None]  # what is being done, and the share of it that is
@@ -27,6 +35,7 @@ _LATENCY_SIGNALS = ("ttft_s", "tpot_s", "latency_s")
 # Buckets are nine series in ten, so they are read at a longer step.
 _BUCKET_STEP_S, _FEWEST_BUCKET_STEPS = 600, 36
 _TICK_S = 15.0
+_SPLIT = "a profile is of an engine that both prefills and decodes its own requests"
 _GUESSED_TTFT_S, _LIKELY_TTFT_S = 2.5, (2.0, 10.0)
 
 
@@ -36,6 +45,8 @@ class History:
     asked: Span
     survey: Survey
     span: Span  # from the first interval with known demand to the last
+    roles: Roles
+    abandoned: float  # requests whose clients hung up
     demand: Demand  # over the survey's span, as are the replicas
     replicas: Replicas
     lengths: NDArray[np.int64] | None
@@ -57,15 +68,20 @@ async def read_history(
     progress("Finding the engines", 0)
     found = await survey(prometheus, asked, selector, model)
     totals = Totals(found, found.span)
-    await totals.read(prometheus, DEMAND_COLUMNS, partial(progress, "Reading the traffic"))
-    span = _known_span(found, totals)
+    wanted = [*COUNT_COLUMNS, *ROLE_COLUMNS, AWAKE]
+    await totals.read(prometheus, wanted, partial(progress, "Reading the traffic"))
+    counts, roles = Counts.of(totals), find_roles(found, totals)
+    if roles.is_split:
+        counts = await count_once(prometheus, found, roles, partial(progress, "Reading each role"))
+    demand_where = partial(demand_of, counts, counts_tokens_live=found.is_vllm)
+    span = _known_span(found, totals, demand_where(totals.is_known))
     replicas = await read_replicas(prometheus, found, totals, partial(progress, "Counting pods"))
     is_known = totals.is_known | replicas.is_stopped
 
     is_long = span.until_s - span.from_s >= _FEWEST_BUCKET_STEPS * _BUCKET_STEP_S
     coarse = Span.around(span.from_s, span.until_s, _BUCKET_STEP_S if is_long else 60)
-    buckets = Totals(found, coarse)
-    wanted = histograms(_LATENCY_SIGNALS, ["_bucket"]) + histograms(LENGTH_SIGNALS)
+    buckets = Totals(roles.decode_side(found), coarse)
+    wanted = histograms(_whole_latencies(found, roles), ["_bucket"]) + histograms(LENGTH_SIGNALS)
     wanted += numbers("rejected")
     await buckets.read(prometheus, wanted, partial(progress, "Reading latencies and lengths"))
     latencies = _latencies(buckets, coarse, is_known, found.span)
@@ -78,16 +94,20 @@ async def read_history(
         tick_s=_TICK_S,
         start_s=float(np.median(replicas.starts_s or [ASSUMED_START_S])),
     )
-    hours = telling_hours(totals, found.span)
-    learned = await learn(prometheus, found, hours, pool, partial(progress, "Learning the profile"))
+    learned: Learned | str = _SPLIT
+    if not roles.is_split:
+        hours, learning = telling_hours(totals, found.span), "Learning the profile"
+        learned = await learn(prometheus, found, hours, pool, partial(progress, learning))
     return History(
         url=prometheus.url,
         asked=asked,
         survey=found,
         span=span,
-        demand=demand_of(totals, is_known),
+        roles=roles,
+        abandoned=float(counts.abandoned()[is_known].sum()),
+        demand=demand_where(is_known),
         replicas=replicas,
-        lengths=draw_lengths(buckets),
+        lengths=draw_lengths(buckets, has_prefills=roles.is_shared),
         latencies=latencies,
         learned=learned,
         pool=pool,
@@ -97,9 +117,9 @@ async def read_history(
     )
 
 
-def _known_span(found: Survey, totals: Totals) -> Span:
+def _known_span(found: Survey, totals: Totals, demand: Demand) -> Span:
     rows, span = np.flatnonzero(totals.is_known), found.span
-    has_requests = demand_of(totals, totals.is_known).requests[rows].any()
+    has_requests = demand.requests[rows].any()
     for signal in ("finished", "prompt_tokens", "output_tokens"):
         if len(rows) < 2 or not (totals[Column(signal)].any() and has_requests):
             raise InputError(
@@ -108,6 +128,13 @@ def _known_span(found: Survey, totals: Totals) -> Span:
                 "dates, and that the scrape job keeps that metric."
             )
     return span.within(span.edges_s[rows[0]], span.edges_s[rows[-1] + 1])
+
+
+def _whole_latencies(found: Survey, roles: Roles) -> tuple[str, ...]:
+    """vLLM's decode engine gets a request after its prefill. SGLang's has it all along."""
+    if roles.is_shared:
+        return ()
+    return ("tpot_s",) if roles.prefill and found.is_vllm else _LATENCY_SIGNALS
 
 
 def _latencies(totals: Totals, span: Span, is_known: NDArray[np.bool_], fine: Span) -> Latencies:

@@ -12,7 +12,7 @@ from warmfleet.core.readings import Floats
 from warmfleet.export.span import Span
 from warmfleet.export.survey import Survey
 from warmfleet.export.targets import Pod
-from warmfleet.export.totals import REPLICAS, Totals
+from warmfleet.export.totals import ASLEEP, REPLICAS, Totals
 from warmfleet.signals.prometheus import Labels, Prometheus, matcher, series
 
 ASSUMED_START_S = 600.0
@@ -26,7 +26,8 @@ _LONGEST_NAME = 63  # a longer one is cut, and loses the dash before its suffix
 @dataclass(frozen=True, kw_only=True)
 class Replicas:
     ready: Floats  # at the start of each interval; NaN in a gap, as is the next
-    starting: Floats
+    starting: Floats  # or asleep
+    asleep_s: float  # summed over the replicas
     is_stopped: NDArray[np.bool_]  # no engine was scraped because no pod was ready
     starts_s: list[float]  # those that were measured, in order
     is_assumed: bool
@@ -76,9 +77,12 @@ async def read_replicas(
         between = slice(*np.flatnonzero(is_known)[[0, -1]])
         is_stopped[between] = (census.is_up & (ready == 0) & ~is_known)[between]
         is_known = is_known & census.is_watched | is_stopped
+    # A sleeping engine passes its health check and is paid for, but serves nobody.
+    asleep = np.minimum(totals[ASLEEP].round(), ready) * is_known
     return Replicas(
-        ready=np.where(is_known, ready, np.nan),
-        starting=np.where(is_known, starting, np.nan),
+        ready=np.where(is_known, ready - asleep, np.nan),
+        starting=np.where(is_known, starting + asleep, np.nan),
+        asleep_s=float(asleep.sum()) * survey.span.step_s,
         is_stopped=is_stopped,
         starts_s=census.starts_s(),
         is_assumed=bool(is_assumed),

@@ -21,13 +21,15 @@ from warmfleet.signals.prometheus import Labels, Prometheus, label_name
 
 BUCKETS = 25  # about as many as a histogram has
 _FEWEST_COMPARED, _STEPS_APART = 10, 3
+# One full or sleeping data-parallel engine holds up its requests, whatever the others do.
+_OVER_ENGINES = {"kv_use": "max", "is_awake": "min"}
 
 
 class Column(NamedTuple):
     """A field of `EngineSample`, or a part of one that is a histogram."""
 
     signal: str
-    part: str = ""  # "_bucket" or "_sum"
+    part: str = ""  # "_bucket", "_sum" or "_count"
     edge: float = 0.0
 
 
@@ -83,10 +85,10 @@ def _query(survey: Survey, column: Column, step_s: int) -> str:
     repeats = survey.dialect.shard_labels
     repeats += ("priority",) if repeats and column.signal in GAUGES else ()
     terms = []
-    for name in survey.names(column.signal):
-        term = f"last_over_time({survey.series(name + column.part)}[{step_s}s])"
+    for selector in survey.series_of(column.signal, column.part):
+        term = f"last_over_time({selector}[{step_s}s])"
         term = f"max without ({','.join(repeats)}) ({term})" if repeats else term
-        terms.append(f"{'avg' if column.signal == 'kv_use' else 'sum'} by ({by}) ({term})")
+        terms.append(f"{_OVER_ENGINES.get(column.signal, 'sum')} by ({by}) ({term})")
     return " or ".join(terms)
 
 

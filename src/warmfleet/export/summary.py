@@ -16,12 +16,13 @@ from warmfleet.export.replicas import ASSUMED_START_S
 from warmfleet.export.span import date
 
 _NOTICEABLE_S = 900
-_LIGHT_LOAD, _LONG_QUEUE, _SOME_CACHING = 0.5, 50, 0.005
+_LIGHT_LOAD, _LONG_QUEUE, _SOME_CACHING, _SOME_ABANDONED = 0.5, 50, 0.005, 0.01
 
 
 def summary(history: History) -> dict[str, Any]:
     span, demand, replicas, pool = history.span, history.demand, history.replicas, history.pool
     is_known = ~np.isnan(demand.requests)
+    topics = _on_the_source, _on_roles, _on_demand, _on_replicas
     return {
         "version": VERSION,
         "source": history.url,
@@ -34,6 +35,7 @@ def summary(history: History) -> dict[str, Any]:
         "gap_s": _gap_s(history),
         **{name: int(values[is_known].sum()) for name, values in vars(demand).items()},
         "pods": len(history.survey.ports),
+        "prefill_pods": len(_prefill_pods(history)),
         "restarts": history.restarts,
         "is_count_assumed": replicas.is_assumed,
         "fewest_ready": int(np.nanmin(replicas.ready)),
@@ -46,7 +48,7 @@ def summary(history: History) -> dict[str, Any]:
             span.from_s, span.until_s, pool.objective
         ),
         "profile": _profile(history.learned) if isinstance(history.learned, Learned) else None,
-        "notes": [*_on_the_source(history), *_on_demand(history), *_on_replicas(history)],
+        "notes": [note for topic in topics for note in topic(history)],
     }
 
 
@@ -104,8 +106,38 @@ def _on_the_source(history: History) -> Iterator[str]:
         )
 
 
+def _prefill_pods(history: History) -> list[str]:
+    return [pod.name for pod in sorted({engine.pod for engine in history.roles.prefill})]
+
+
+def _on_roles(history: History) -> Iterator[str]:
+    if pods := _prefill_pods(history):
+        yield (
+            f"Prefill and decode run on separate engines. {len(pods):,} of "
+            f"{len(history.survey.ports):,} pods only prefill ({listed(pods, 3)}). Each request is "
+            "counted once, where it is decoded, and transferred tokens are not taken for cache "
+            "hits. The replica counts hold both roles, and a replay's replicas each do both."
+        )
+    if history.roles.is_shared:
+        yield (
+            "Engines that decode received KV cache that no prefill-only pod here sent. It is not "
+            "taken for cache hits, and their answers of one token are taken for prefills of "
+            "requests that are counted where they are decoded."
+        )
+    if history.roles.is_split and history.survey.is_vllm:
+        yield (
+            "A decode engine's first-token time leaves out the prefill, so the history does not "
+            "tell what the fleet attained."
+        )
+
+
 def _on_demand(history: History) -> Iterator[str]:
     demand = history.demand
+    if (abandoned_share := history.abandoned / np.nansum(demand.requests)) > _SOME_ABANDONED:
+        yield (
+            f"{abandoned_share:.0%} of requests got a first token and never finished, as when a "
+            "client hangs up. They count as demand."
+        )
     cached_share = np.nansum(demand.cached_tokens) / np.nansum(demand.prompt_tokens)
     if cached_share > _SOME_CACHING:
         yield (
@@ -115,7 +147,7 @@ def _on_demand(history: History) -> Iterator[str]:
     if history.longest_queue > _LONG_QUEUE:
         yield (
             f"Queues reached {history.longest_queue:,.0f} requests a replica. No engine counts "
-            "clients that gave up, so real demand may have been higher, and attainment lower."
+            "clients that gave up there, so real demand may have been higher, and attainment lower."
         )
     if history.lengths is None:
         yield "The engines have no histograms of lengths, so only the mean lengths are known."
@@ -130,6 +162,11 @@ def _on_replicas(history: History) -> Iterator[str]:
             "Replica counts are assumed, since kube-state-metrics does not show the phase and "
             "readiness of all these pods: one is ready while it is scraped, after a start of "
             f"{duration(ASSUMED_START_S)}."
+        )
+    if replicas.asleep_s:
+        yield (
+            f"Engines slept for {duration(replicas.asleep_s)} in all. They count as starting: "
+            "paid for, but not serving."
         )
     if not replicas.starts_s:
         yield "No start was measured, so the history does not confirm the start time."

@@ -26,6 +26,18 @@ RANKS = ("engine", "exported_engine", "dp_rank")
 _OWN_LABELS = {MODEL, *RANKS, "engine_type", "priority"}
 _OWN_LABELS |= {label for dialect in SUMMABLE for label in dialect.shard_labels}
 
+# What only an export reads of vLLM. Each name, newest first, has the matchers that pick its series.
+_VLLM_SIGNALS: dict[str, dict[str, tuple[str, ...]]] = {
+    "is_awake": {"engine_sleep_state": ('sleep_state="awake"',)},
+    "uncomputed_tokens": {"prompt_tokens_cached_total": ()},  # cached here, or external
+    "external_tokens": {
+        "prompt_tokens_by_source_total": ('source="external_kv_transfer"',),
+        "external_prefix_cache_hits_total": (),
+    },
+    "kv_transfers": {"nixl_xfer_time_seconds_count": ()},
+    "one_token_answers": {"request_generation_tokens_bucket": ('le=~"1|1[.]0"',)},
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
@@ -34,6 +46,7 @@ class Survey:
     model: str  # blank if the engines do not say
     selector: tuple[str, ...]
     engines: dict[Labels, Engine]  # by target
+    stated_roles: dict[Engine, str]  # SGLang's prefill, decode or unified
     span: Span  # the part of what was asked that has anything
     scrape_s: float
     most_targets: int  # in one day
@@ -53,8 +66,19 @@ class Survey:
             return []
         return [name for name in self.dialect.spellings(signal) if name.startswith(self.prefixes)]
 
-    def series(self, name: str) -> str:
-        return series(name, [*self.selector, matcher(MODEL, "=", self.model)])
+    @property
+    def is_vllm(self) -> bool:
+        return self.prefixes[0].startswith("vllm")
+
+    def series(self, name: str, *matchers: str) -> str:
+        return series(name, [*self.selector, matcher(MODEL, "=", self.model), *matchers])
+
+    def series_of(self, signal: str, suffix: str = "") -> list[str]:
+        """A PromQL selector for each of its names, newest first."""
+        if signal not in _VLLM_SIGNALS:
+            return [self.series(name + suffix) for name in self.names(signal)]
+        own = _VLLM_SIGNALS[signal] if self.is_vllm else {}
+        return [self.series(prefix + name, *own[name]) for name in own for prefix in self.prefixes]
 
     def pieces(self, times_s: range, series_each: int = 1) -> Iterator[range]:
         """The times, in pieces that keep a reply small and a query to a day."""
@@ -76,6 +100,11 @@ class _Sighting:
     @property
     def model(self) -> str:
         return dict(self.labels).get(MODEL, "")
+
+    @property
+    def role(self) -> str:
+        is_stated = self.prefix.startswith("sglang")
+        return dict(self.labels).get("engine_type", "") if is_stated else ""
 
     @property
     def target(self) -> Labels:
@@ -114,12 +143,16 @@ async def survey(
         ranks[target := each.target].add(frozenset(p for p in each.labels if p[0] in RANKS))
         for day in range(each.first_s // DAY_S, each.last_s // DAY_S + 1):
             by_day[day].add(target)
+    engines = engines_of(ranks)
     return Survey(
         dialect=dialect,
         prefixes=prefixes,
         model=model,
         selector=selector,
-        engines=engines_of(ranks),
+        engines=engines,
+        stated_roles={
+            engines[s.target]: s.role for s in sightings if s.role and s.target in engines
+        },
         span=asked.within(first_s - _LOOK_S, last_s),
         scrape_s=await _scrape_interval_s(prometheus, sightings, selector),
         most_targets=max(map(len, by_day.values())),

@@ -5,7 +5,7 @@ need not match the scrapes, and a pod that missed some leaves no hole and no spi
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +17,16 @@ from warmfleet.export.survey import Survey
 from warmfleet.export.targets import Engine
 from warmfleet.signals.prometheus import Prometheus
 
+Progress = Callable[[float], None]  # the share that is done
+
+AWAKE, FIRST_TOKENS = Column("is_awake"), Column("ttft_s", "_count")
 _FINISHED, _RUNNING, _WAITING = Column("finished"), Column("running"), Column("waiting")
 _MISSED_SCRAPES = 3  # in a row, of every engine, make a gap
 _UNNOTICED_S = 300  # how long a new engine may serve before Prometheus finds it
 
 REPLICAS = Column("replicas")  # the mean number that were scraped
-QUEUE = Column("queue")  # the mean number of waiting requests
+ASLEEP = Column("asleep")  # of those, the ones that slept
+QUEUE = Column("queue")  # the mean number of requests that waited at engines that were working
 
 
 class Totals:
@@ -34,6 +38,8 @@ class Totals:
         self._wide = span.widened(self._longest_wait_s)
         self._edges_s = np.array(self._wide.edges_s, float)
         self._sums: dict[Column, Floats] = defaultdict(lambda: np.zeros(len(self._wide)))
+        self._by_engine: dict[tuple[Engine, Column], float] = defaultdict(float)
+        self._shown: set[Column] = set()
         self._is_watched = np.zeros(len(self._edges_s), bool)
         self._last: dict[Engine, tuple[float, dict[Column, float]]] = {}
         self._shared_edges: dict[str, set[float]] = {}
@@ -43,7 +49,7 @@ class Totals:
         self.restarts = 0
 
     async def read(
-        self, prometheus: Prometheus, wanted: Sequence[Column], progress: Callable[[float], None]
+        self, prometheus: Prometheus, wanted: Sequence[Column], progress: Progress
     ) -> None:
         width = BUCKETS if any(column.part == "_bucket" for column in wanted) else 1
         pieces = list(self._survey.pieces(self._wide.edges_s, width))
@@ -58,6 +64,14 @@ class Totals:
     def __getitem__(self, column: Column) -> Floats:
         """For each interval. A gauge gives its growth."""
         return self._sums[column][self._span.place_in(self._wide)]
+
+    def of(self, engines: Iterable[Engine], column: Column) -> float:
+        """What these engines counted in the whole span."""
+        return sum(self._by_engine[engine, column] for engine in engines)
+
+    def shows(self, column: Column) -> bool:
+        """Whether any engine has it, if only at zero."""
+        return column in self._shown
 
     def buckets(self, signal: str) -> tuple[tuple[float, ...], Floats] | None:
         """The edges that every engine has, and a row an interval: those up to each, then all."""
@@ -76,6 +90,7 @@ class Totals:
         return is_known
 
     def _observe(self, scrapes: Scrapes) -> None:
+        self._shown |= scrapes.columns.keys()
         edges: dict[str, set[float]] = defaultdict(set)
         for column in scrapes.columns:
             if column.part == "_bucket":
@@ -89,7 +104,9 @@ class Totals:
             self._peak_output_rate = np.fmax.reduce(rates, initial=self._peak_output_rate)
 
     def _add(self, engine: Engine, scrapes: Scrapes) -> None:
-        columns = list(dict.fromkeys([OUTPUT, _FINISHED, _RUNNING, _WAITING, *scrapes.columns]))
+        columns = list(
+            dict.fromkeys([OUTPUT, _FINISHED, _RUNNING, _WAITING, AWAKE, *scrapes.columns])
+        )
         last_s, last = self._last.get(engine, (-np.inf, {}))
         at_s = np.append(last_s, scrapes.at_s)
         values = np.full((len(at_s), len(columns)), np.nan)
@@ -116,16 +133,23 @@ class Totals:
         is_young = age_s <= self._span.step_s + _UNNOTICED_S
         change = after - np.where(is_new[:, None], np.nan, before)
         change = np.where(np.isnan(change), after * is_young, change)
+        if FIRST_TOKENS in columns:  # one sample alone is no proof that clients hung up
+            change[is_new, columns.index(FIRST_TOKENS)] = change[is_new, 1:3].sum(axis=1)
         is_counter = [column.signal not in GAUGES for column in columns]
         change[:, is_counter] = change[:, is_counter].clip(0)
+        for column, total in zip(columns, change.sum(axis=0).tolist(), strict=True):
+            self._by_engine[engine, column] += total
 
         born_s = at_s[1:] - np.maximum(age_s * is_young, self._survey.scrape_s / 2)[:, 0]
         from_s = np.where(is_new, np.maximum(born_s, at_s[:-1]), at_s[:-1])
         self.births_s += zip((from_s - at_s[:-1])[is_new], at_s[1:][is_new], strict=True)
         spans_s = at_s[1:] - from_s
         steps = spans_s / self._span.step_s
-        levels = [steps / self._survey.ports[engine.pod], steps * after[:, 3]]
-        self._spread(from_s, at_s[1:], [*columns, REPLICAS, QUEUE], np.c_[change, *levels])
+        replicas = steps / self._survey.ports[engine.pod]
+        is_asleep = values[1:, columns.index(AWAKE)] == 0
+        is_working = change[:, 0] > 0  # after an abort, a gauge may be stuck for hours
+        levels = [replicas, replicas * is_asleep, steps * after[:, 3] * is_working]
+        self._spread(from_s, at_s[1:], [*columns, REPLICAS, ASLEEP, QUEUE], np.c_[change, *levels])
         self._watch(at_s, np.diff(at_s) <= self._longest_wait_s)
 
     def _spread(self, from_s: Floats, to_s: Floats, columns: list[Column], change: Floats) -> None:
