@@ -2,7 +2,8 @@
 
 A pod has a loopback address of its own, which replaces 0.0.0.0 in its arguments and files, and a
 mount namespace in which /run holds its volumes and its service account. Images, users, limits and
-liveness probes are not enforced. A pod that is deleted is killed at once, so a stream on it is cut.
+liveness probes are not enforced. A pod that is deleted is killed as soon as its `preStop` sleep is
+over, with no grace period, so a stream that is still on it is cut.
 """
 
 import base64
@@ -12,6 +13,7 @@ import ssl
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from datetime import UTC, datetime
 from http.client import HTTPException
@@ -33,12 +35,17 @@ def now():
 class Container:
     def __init__(self, folder, ip):
         self.folder, self.ip, self.began = folder, ip, now()
-        self.process = self.status = self.ready_at = None
+        self.process = self.status = self.ready_at = self.deleted_s = None
         self.log = folder / "log"
 
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def is_in_pre_stop(self, spec):
+        self.deleted_s = self.deleted_s or time.monotonic()
+        sleep = spec.get("lifecycle", {}).get("preStop", {}).get("sleep", {})
+        return time.monotonic() < self.deleted_s + sleep.get("seconds", 0)
 
 
 class Kubelet:
@@ -94,8 +101,10 @@ class Kubelet:
         key = pod["metadata"]["namespace"], pod["metadata"]["name"]
         path = "/api/v1/namespaces/{}/pods/{}".format(*key)
         if "deletionTimestamp" in pod["metadata"]:
-            if container := self.containers.pop(key, None):
-                container.kill()
+            if container := self.containers.get(key):
+                if container.is_in_pre_stop(pod["spec"]["containers"][0]):
+                    return
+                self.containers.pop(key).kill()
             self._cluster.call("DELETE", f"{path}?gracePeriodSeconds=0")
             return
         if key not in self.containers:

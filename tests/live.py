@@ -39,8 +39,9 @@ def emulated(model, **settings):
     return usual | {"fleet": {"local": {"command": command}}} | settings
 
 
-def get(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5) as reply:
+def get(url, timeout_s=5):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(url, timeout=timeout_s) as reply:
         return reply.read().decode()
 
 

@@ -8,13 +8,16 @@ from contextlib import closing, contextmanager
 from itertools import count
 from pathlib import Path
 
+import yaml
+
 from tests.kubelet import Kubelet
 from tests.kubernetes import cluster
-from tests.live import FAST_ENGINE, get
+from tests.live import FAST_ENGINE, get, warmfleet
 
 CHART = Path(__file__).parents[2] / "charts/warmfleet"
 EMULATE = ["warmfleet", "emulate", "--profile", "/run/engine/engine.yaml", "--host", "0.0.0.0"]
 IDLE = ["sleep", "600"]  # for a pod that is only counted
+_EXTERNAL = "external.metrics.k8s.io"
 _NUMBERS = count()
 
 
@@ -28,13 +31,13 @@ def one_node(folder):
 
 
 class Site:
-    def __init__(self, cluster, kubelet, folder):
+    def __init__(self, cluster, kubelet, folder, profile=FAST_ENGINE):
         self.cluster, self.kubelet, self.folder = cluster, kubelet, folder
         self.namespace = namespace = f"site-{next(_NUMBERS)}"
         self.here = f"/api/v1/namespaces/{namespace}"
         self.apps = f"/apis/apps/v1/namespaces/{namespace}"
         cluster.call("POST", "/api/v1/namespaces", {"metadata": {"name": namespace}})
-        engine = {"metadata": {"name": "engine"}, "data": {"engine.yaml": json.dumps(FAST_ENGINE)}}
+        engine = {"metadata": {"name": "engine"}, "data": {"engine.yaml": json.dumps(profile)}}
         cluster.call("POST", f"{self.here}/configmaps", engine)
         self.wait_for(lambda: cluster.call("GET", f"{self.here}/serviceaccounts/default"))
 
@@ -43,7 +46,7 @@ class Site:
         """The top-level `kubernetes` of a controller outside the cluster."""
         return {"kubeconfig": str(self.cluster.kubeconfig), "namespace": self.namespace}
 
-    def template(self, name, command=None, gpus=0):
+    def template(self, name, command=None, gpus=0, pre_stop_s=0):
         container = {
             "name": "engine",
             "image": "engine:1",
@@ -55,17 +58,19 @@ class Site:
         }
         if command is IDLE:
             del container["readinessProbe"]
+        if pre_stop_s:
+            container["lifecycle"] = {"preStop": {"sleep": {"seconds": pre_stop_s}}}
         pod = {
             "containers": [container],
             "volumes": [{"name": "engine", "configMap": {"name": "engine"}}],
         }
         return {"metadata": {"labels": {"app": name, "warmfleet/serving": "true"}}, "spec": pod}
 
-    def deploy(self, name, replicas, command=None, gpus=0, kind="deployments"):
+    def deploy(self, name, replicas, command=None, gpus=0, kind="deployments", pre_stop_s=0):
         spec = {
             "replicas": replicas,
             "selector": {"matchLabels": {"app": name}},
-            "template": self.template(name, command, gpus),
+            "template": self.template(name, command, gpus, pre_stop_s),
         }
         self.cluster.call("POST", f"{self.apps}/{kind}", {"metadata": {"name": name}, "spec": spec})
 
@@ -91,6 +96,39 @@ class Site:
         """A controller outside the cluster, since the stand-in kubelet never updates a file."""
         self.configure(live, quotas, **models)
         live.start()
+
+    def follower(self, kind, *options):
+        config = self.folder / "fleet.yaml"
+        config.write_text(json.dumps({"models": {"chat": model(mode="metric", most=30)}}))
+        printed = warmfleet("follower", kind, "-c", config, *options, check=True).stdout
+        return yaml.safe_load(printed)
+
+    @contextmanager
+    def followed_by_an_hpa(self, is_reachable=lambda: True):
+        """The real HPA, with a metrics adapter that reads the controller's page."""
+
+        def adapter(_, path):
+            try:
+                page = get(f"{self.url}/metrics") if is_reachable() else ""
+            except OSError:
+                return None
+            lines = [line for line in page.splitlines() if line.startswith(path[-1] + "{")]
+            item = {"metricName": path[-1], "timestamp": None}
+            return {
+                "kind": "ExternalMetricValueList",
+                "apiVersion": f"{_EXTERNAL}/v1beta1",
+                "items": [item | {"value": line.split()[-1]} for line in lines],
+            }
+
+        self.cluster.serve_apis({_EXTERNAL: "v1beta1"}, adapter)
+        hpas = f"/apis/autoscaling/v2/namespaces/{self.namespace}/horizontalpodautoscalers"
+        self.cluster.call("POST", f"{hpas}?fieldValidation=Strict", self.follower("hpa"))
+        try:
+            yield
+        finally:
+            self.cluster.call("DELETE", f"{hpas}/chat")
+            services = "/apis/apiregistration.k8s.io/v1/apiservices"
+            self.cluster.call("DELETE", f"{services}/v1beta1.{_EXTERNAL}")
 
     def close(self):
         for kind in ("deployments", "statefulsets"):
@@ -158,3 +196,17 @@ def model(name="chat", kind="deployment", least=1, most=4, **fleet):
         "start_time": "5s",
         "fleet": {"kubernetes": {"workload": f"{kind}/{name}"} | fleet},
     }
+
+
+def stream(url, tokens, timeout_s=5):
+    """Whether it came whole."""
+    body = {
+        "model": "chat",
+        "prompt": "Hi",
+        "max_tokens": tokens,
+        "ignore_eos": True,
+        "stream": True,
+    }
+    request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode())
+    text = get(request, timeout_s)
+    return '"length"' in text and text.endswith("[DONE]\n\n")

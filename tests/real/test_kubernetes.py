@@ -4,7 +4,6 @@ import asyncio
 import json
 import signal
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing
 from threading import Event
@@ -16,8 +15,8 @@ import yaml
 
 from tests.kubelet import GPUS, POOL
 from tests.kubernetes import ApiError
-from tests.live import free_ports, get, warmfleet
-from tests.real.site import CHART, EMULATE, IDLE, Site, model, one_node
+from tests.live import free_ports, get
+from tests.real.site import CHART, EMULATE, IDLE, Site, model, one_node, stream
 from warmfleet.config.kubernetes import ClusterSettings
 from warmfleet.config.load import load_settings
 from warmfleet.control.checkpoint import Checkpoint, map_name
@@ -42,20 +41,6 @@ def site(node, tmp_path):
         yield made
 
 
-def stream(url, tokens):
-    """Whether it came whole."""
-    body = {
-        "model": "chat",
-        "prompt": "Hi",
-        "max_tokens": tokens,
-        "ignore_eos": True,
-        "stream": True,
-    }
-    request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode())
-    text = get(request)
-    return '"length"' in text and text.endswith("[DONE]\n\n")
-
-
 def may(site, verb, resource, name=""):
     resource, _, part = resource.partition("/")
     group = "apps" if resource == "deployments" else ""
@@ -67,13 +52,6 @@ def may(site, verb, resource, name=""):
     }
     reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
     return site.cluster.call("POST", reviews, {"spec": spec})["status"]["allowed"]
-
-
-def follower(site, kind, *options):
-    (config := site.folder / "fleet.yaml").write_text(
-        json.dumps({"models": {"chat": model(mode="metric", most=30)}})
-    )
-    return yaml.safe_load(warmfleet("follower", kind, "-c", config, *options, check=True).stdout)
 
 
 def test_shadow_shows_its_number_and_cannot_write_to_the_workload(site):
@@ -207,33 +185,16 @@ def test_s16_a_second_writer_is_named_and_not_fought(site):
 
 def test_the_real_hpa_follows_the_count_from_20_to_21_and_holds_without_it(site):
     is_reachable = True
-
-    def adapter(_, path):
-        lines = get(f"{site.url}/metrics").splitlines() if is_reachable else []
-        values = [line.split()[-1] for line in lines if line.startswith(path[-1] + "{")]
-        items = [{"metricName": path[-1], "value": value, "timestamp": None} for value in values]
-        return {
-            "kind": "ExternalMetricValueList",
-            "apiVersion": "external.metrics.k8s.io/v1beta1",
-            "items": items,
-        }
-
     site.deploy("chat", 20, gpus=GPUS + 1)  # none fits, so none runs
     site.install({"chat": model(mode="metric", most=30)})
     site.pin(20)
-    site.cluster.serve_apis({"external.metrics.k8s.io": "v1beta1"}, adapter)
-    hpas = f"/apis/autoscaling/v2/namespaces/{site.namespace}/horizontalpodautoscalers"
-    site.cluster.call("POST", f"{hpas}?fieldValidation=Strict", follower(site, "hpa"))
-    for wanted in (21, 20, 3):
-        site.pin(wanted)
-        site.wait_for(lambda wanted=wanted: site.workload()["spec"]["replicas"] == wanted, 30)
-    assert json.loads(get(f"{site.url}/desired?model=chat")) == {"replicas": 3}
-    is_reachable = False
-    site.stays(lambda: site.workload()["spec"]["replicas"] == 3, 3)
-    site.cluster.call("DELETE", f"{hpas}/chat")
-    site.cluster.call(
-        "DELETE", "/apis/apiregistration.k8s.io/v1/apiservices/v1beta1.external.metrics.k8s.io"
-    )
+    with site.followed_by_an_hpa(lambda: is_reachable):
+        for wanted in (21, 20, 3):
+            site.pin(wanted)
+            site.wait_for(lambda wanted=wanted: site.workload()["spec"]["replicas"] == wanted, 30)
+        assert json.loads(get(f"{site.url}/desired?model=chat")) == {"replicas": 3}
+        is_reachable = False
+        site.stays(lambda: site.workload()["spec"]["replicas"] == 3, 3)
 
 
 def test_s31_a_full_node_a_quota_a_stockout_and_a_crash_loop_are_told_apart(site):
@@ -300,7 +261,7 @@ def test_generated_objects_pass_their_schemas_with_unknown_fields_refused(site, 
     (file := site.folder / "values.json").write_text(json.dumps(values))
     rendered = site.cluster.helm("template", "w", CHART, "-n", site.namespace, "-f", file)
     objects = [
-        follower(site, "keda", "--controller", "http://w:9090"),
+        site.follower("keda", "--controller", "http://w:9090"),
         *filter(None, yaml.safe_load_all(rendered)),
     ]
     for name in (
