@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from tests.core.world import POOL
 from warmfleet.control.pool_loop import PoolLoop
 from warmfleet.control.store import Store
+from warmfleet.control.trial import Trial
 from warmfleet.control.version_loop import VersionLoop
 from warmfleet.core.replicas import Circumstances, Mode, Replica, ReplicaState
 from warmfleet.fleets.base import FleetView
@@ -25,7 +26,7 @@ class LateFleet:
 
 async def test_s17_a_fleet_that_could_not_be_read_at_first_is_adopted_whole(tmp_path):
     fleet, versions = LateFleet(), SimpleNamespace(label=str, is_saved=bool)
-    nothing = dict.fromkeys(("memory", "gateways", "quota", "trial"))
+    nothing = dict.fromkeys(("memory", "gateways", "quota")) | {"trial": Trial("chat", None)}
     with closing(Store(tmp_path)) as store:
         loop = PoolLoop(
             POOL, fleet, ScrapedPages(None, 15), store=store, versions=versions, **nothing

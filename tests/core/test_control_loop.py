@@ -141,7 +141,7 @@ def test_late_first_tokens_raise_the_count_whatever_the_model_says():
 def test_a_lasting_queue_raises_the_count_whatever_the_model_says():
     world = World(4, replace(POOL, objective=Objective(ttft_s=20)))
     world.run(20 * MINUTE, 3)
-    world.tamper = each_sample(waiting=40.0)
+    world.tamper, world.ttft_s = each_sample(waiting=40.0), 15
     decisions = world.run(20 * MINUTE, 3)
     assert Reason.QUEUE_WAIT in {each.reason for each in decisions}
 

@@ -41,7 +41,7 @@ def test_at_a_price_of_one_steady_demand_is_met_at_about_capacity(work, attainme
 def test_a_spike_is_covered_whole_or_not_at_all_by_its_chance_and_the_price():
     calm, covered = worth(10).to_order, CAPACITY.replicas_for(20)
     rare, likely = {10: 0.99, 20: 0.01}, {10: 0.6, 20: 0.4}
-    assert (worth(10, rare).to_order, worth(10, rare).risk) == (calm, pytest.approx(0.01))
+    assert worth(10, rare).to_order == calm
     assert worth(10, likely).to_order == pytest.approx(covered, abs=1)
     assert worth(10, rare, miss_price=50).to_order == pytest.approx(covered, abs=1)
 
@@ -110,7 +110,8 @@ def test_an_overspent_budget_is_named_in_the_reason_and_in_an_alert():
 
 def test_demand_that_is_sure_to_come_is_ordered_for_however_cheap_a_miss_is():
     found = worth(1, {1: 0.05, 10: 0.95}, miss_price=1e-9)
-    assert (found.least, found.risk) == (2, 0)
+    assert found.least == 2
+    assert found.to_order * CAPACITY.cliff_load() >= 10
 
 
 @pytest.mark.parametrize("gateway", [False, True])

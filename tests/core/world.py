@@ -82,6 +82,8 @@ class World:
         self.has_gateway, self.sheds, self.obeys, self.pin = gateway, False, True, None
         self.fleet, self.quota = Circumstances(), None
         self.tamper = lambda samples: samples
+        self.probe, self.probed = None, {}  # a replica's name -> whether it answers
+        self.skipped = set()  # replicas that get no requests
         self.replicas, self.engines, self.ordered, self.held = {}, {}, 0, 0
         self.offered = self.met = self.missed = self.invalid = self.repeated = 0.0
         self.turned_away_tokens, self.withheld_tokens = PROMPT_TOKENS, 0.0
@@ -108,8 +110,10 @@ class World:
             self.held,
             fleet=self.fleet,
             quota=self.quota,
+            probes=self.probed,
         )
         decision = self.autoscaler.decide(snapshot)
+        self.probed = {name: self.probe(name) for name in decision.doubts.to_probe if self.probe}
         if self.obeys:
             plan = plan_resize(snapshot.replicas, {}, decision.desired)
             for name in plan.drain:
@@ -125,7 +129,7 @@ class World:
         return [name for name, replica in self.replicas.items() if replica.state is READY]
 
     def _serve(self, arrivals):
-        engines = [self.engines[name] for name in self._ready()]
+        engines = [self.engines[name] for name in self._ready() if name not in self.skipped]
         taken = min(arrivals, len(engines) * self.rate * TICK_S) if self.sheds else arrivals
         taken = taken if engines else 0
         self.offered += arrivals

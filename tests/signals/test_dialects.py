@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
+from warmfleet.core.activity import ActivityMeter
 from warmfleet.core.buckets import REQUEST_EDGES_S, TTFT_EDGES_S
+from warmfleet.core.readings import Readings
 from warmfleet.core.samples import EngineSample, Histogram
 from warmfleet.signals.dialects import read_engine_page
 from warmfleet.signals.page import ScrapeError, read_series
@@ -16,9 +18,9 @@ CAPTURES = Path(__file__).parent / "captures"
 VLLM_PAGE = (CAPTURES / "vllm-0.10.2/metrics-after-load.prom").read_text()
 EVERY_CAPTURE = [
     f"{engine}/metrics-{moment}.prom"
-    for engine in ("vllm-0.10.2", "llama.cpp-9222")
+    for engine in ("vllm-0.10.2", "vllm-0.32.0", "llama.cpp-9222")
     for moment in ("idle", "load", "after-load", "after-disconnect")
-]
+] + ["vllm-0.32.0/metrics-asleep.prom", "vllm-0.32.0/metrics-awake.prom"]
 
 
 def read(*lines):
@@ -39,6 +41,87 @@ def test_a_real_vllm_page():
     assert (sample.latency_s.edges, sample.latency_s.count) == (REQUEST_EDGES_S, 22)
     assert (sample.prompt_lengths.total, sample.output_lengths.total) == (228, 608)
     assert sample.tpot_s is None  # its time_per_output_token_seconds is one observation a token
+
+
+def recent_vllm(moment):
+    return (CAPTURES / f"vllm-0.32.0/metrics-{moment}.prom").read_text()
+
+
+def test_a_recent_real_vllm_page_under_load():
+    sample = read(recent_vllm("load"))
+    assert (sample.running, sample.waiting, sample.kv_tokens) == (4, 3, 23_296)
+    assert sample.kv_use == pytest.approx(0.0221, abs=1e-4)
+    assert (sample.finished, sample.steps, sample.queue_waits) == (14, 57, 14)  # one was an abort
+    assert (sample.prompt_tokens, sample.output_tokens, sample.decode_gaps) == (644, 121, 103)
+    assert (sample.prefill_s, sample.decode_s, sample.queue_s) == pytest.approx(
+        (21.0214, 59.4329, 40.6228), abs=1e-4
+    )
+    assert (sample.ttft_s.edges, sample.ttft_s.count) == (TTFT_EDGES_S, 19)
+    assert (sample.latency_s.edges, sample.latency_s.count) == (REQUEST_EDGES_S, 14)
+    assert (sample.prompt_lengths.total, sample.output_lengths.total) == (464, 110)
+    assert sample.tpot_s is not None
+
+
+@pytest.mark.parametrize(
+    ("moment", "finished", "first_tokens", "output_tokens"),
+    [
+        ("idle", 0, 0, 0),
+        ("after-load", 11, 11, 99),
+        ("after-disconnect", 11, 12, 101),
+        ("asleep", 12, 13, 103),
+        ("awake", 13, 14, 104),
+    ],
+)
+def test_recent_real_vllm_pages_at_rest(moment, finished, first_tokens, output_tokens):
+    sample = read(recent_vllm(moment))
+    assert (sample.running, sample.waiting, sample.kv_use) == (0, 0, 0)
+    assert (sample.finished, sample.ttft_s.count) == (finished, first_tokens)
+    assert (sample.output_tokens, sample.is_asleep) == (output_tokens, moment == "asleep")
+
+
+def test_the_lightest_sleep_and_one_sleeping_rank_are_seen():
+    awake = 'vllm:engine_sleep_state{{engine="{}",sleep_state="awake"}} {}'
+    assert read(awake.format(0, 1), awake.format(1, 0)).is_asleep
+
+
+@pytest.mark.parametrize(("release", "left"), [("0.10.2", 2), ("0.32.0", 1)])
+def test_the_clients_that_left_real_vllm_are_counted(release, left):
+    meter = ActivityMeter()
+    for at_s, moment in enumerate(["after-load", "after-disconnect"]):
+        page = (CAPTURES / f"vllm-{release}/metrics-{moment}.prom").read_text()
+        seen = meter.measure(Readings.of({"a": read_engine_page(page, at_s)}), -1)
+    assert seen.departures == left
+
+
+def test_another_models_series_are_left_out():
+    ours, theirs = recent_vllm("after-load"), recent_vllm("load").replace('"smol"', '"other"')
+    theirs = "\n".join(line for line in theirs.splitlines() if "model_name" in line)
+    assert read_engine_page(f"{ours}\n{theirs}\n", 7, "smol") == read(ours)
+    assert read_engine_page(f"{ours}\n{theirs}\n", 7, "other").running == 4
+
+
+def test_a_page_under_another_name_than_ours_is_read_whole():
+    assert read_engine_page(VLLM_PAGE, 7, "chat") == read(VLLM_PAGE)
+
+
+def test_series_under_an_adapters_name_are_ours():
+    adapter = 'vllm:request_success_total{finished_reason="stop",model_name="sql"} 5\n'
+    assert read_engine_page(VLLM_PAGE + adapter, 7, "smol").finished == 27
+
+
+@pytest.mark.parametrize(
+    "queues",
+    [
+        ("prefill_bootstrap", "prefill_inflight"),
+        ("prefill_prealloc", "grammar"),
+        ("decode_prealloc", "decode_transfer"),
+    ],
+)
+def test_sglangs_other_queues_are_waiting_too(queues):
+    names = ["num_queue_reqs", *(f"num_{queue}_queue_reqs" for queue in queues)]
+    series = ['tp_rank="0",priority=""', 'tp_rank="0",priority="1"', 'tp_rank="1",priority=""']
+    lines = (f"sglang:{name}{{{at}}} {10**n}" for n, name in enumerate(names) for at in series)
+    assert read(*lines).waiting == 111
 
 
 def test_a_real_llama_cpp_page():
@@ -102,14 +185,14 @@ def test_old_vllm_names_give_the_token_gaps():
     assert (sample.decode_s, sample.decode_gaps) == (pytest.approx(207.164, abs=1e-3), 586)
 
 
-def test_vllm_engines_add_their_counts_and_average_their_kv_use():
+def test_vllm_engines_add_their_counts_and_show_the_fullest_cache():
     one = read(VLLM_PAGE)
     second = VLLM_PAGE.replace('engine="0"', 'engine="1"').replace(
         'kv_cache_usage_perc{engine="1",model_name="smol"} 0.0',
         'kv_cache_usage_perc{engine="1",model_name="smol"} 0.8',
     )
     two = read(VLLM_PAGE, second)
-    assert (two.kv_use, two.finished, two.output_tokens) == (0.4, 44, 1216)
+    assert (two.kv_use, two.finished, two.output_tokens) == (0.8, 44, 1216)
     assert two.ttft_s.at_most == tuple(2 * count for count in one.ttft_s.at_most)
     assert two.kv_tokens == one.kv_tokens  # each engine repeats the total of blocks
 
@@ -181,7 +264,7 @@ def test_sglang_counts_each_request_once_across_ranks_and_priorities():
         at_s=7,
         running=10,
         waiting=10,
-        kv_use=0.5,
+        kv_use=0.75,
         kv_tokens=2000,
         finished=20,
         prompt_tokens=600,

@@ -49,6 +49,19 @@ def test_triton_counts_an_ensembles_request_once():
     assert (got.kv_use, got.kv_tokens) == (0.25, 64_000)
 
 
+def test_requests_whose_clients_left_have_ended_too():
+    dropped = 'tgi_request_failure{err="dropped"} 5\n'
+    cancelled = 'nv_inference_request_failure{model="ensemble",reason="CANCELED"} 5\n'
+    assert read_engine_page(TGI + dropped, 0).finished == 45
+    assert read_engine_page(TRITON + cancelled, 0).finished == 45
+
+
+def test_triton_shows_its_fullest_cache():
+    blocks = 'nv_trt_llm_kv_cache_block_metrics{{version="2",kv_cache_block_type="{}"}} {}\n'
+    second = blocks.format("used", 950) + blocks.format("max", 1000)
+    assert read_engine_page(TRITON + TENSORRT + second, 0).kv_use == 0.95
+
+
 def test_triton_over_vllm_has_its_own_queue_and_vllms_tokens():
     got = read_engine_page(TRITON + "vllm:generation_tokens_total 8000\n", 0)
     assert (got.running, got.waiting, got.output_tokens) == (None, 1, 8000)

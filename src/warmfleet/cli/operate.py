@@ -98,7 +98,7 @@ def resume(
 def _counts(replicas: dict[str, Any]) -> str:
     states = [f"{replicas[key]} {key}" for key in ("desired", "ready", "starting", "draining")]
     states += [f"{replicas['unready']} unready"] if replicas["unready"] else []
-    return ", ".join(states)
+    return ", ".join(states) + (f" ({replicas['asleep']} asleep)" if replicas.get("asleep") else "")
 
 
 def _print_gateways(status: dict[str, Any]) -> None:

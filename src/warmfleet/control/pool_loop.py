@@ -15,9 +15,10 @@ from warmfleet.control.scraping import Scraper, Source
 from warmfleet.control.store import LoggedDecision, Store
 from warmfleet.control.trial import Trial
 from warmfleet.control.versions import Versions
-from warmfleet.core.decision import Alert, Decision, Snapshot
+from warmfleet.core.decision import Alert, Decision, Doubts, Snapshot
 from warmfleet.core.estimator import Estimator
 from warmfleet.core.explain import explain, explain_alert, explain_slow_start
+from warmfleet.core.gauges import GaugeCheck
 from warmfleet.core.memory import Memory
 from warmfleet.core.pool import Pool
 from warmfleet.core.quota import Claim, Quota
@@ -60,7 +61,8 @@ class PoolLoop:
         self._journal = Journal(versions.label(pool.name), *self.key, fleet)
         self.traffic = gateways.expect((pool.model, pool.version)) if gateways else None
         self._samples: dict[str, EngineSample] = {}  # of this tick
-        self._scraper = Scraper(source)
+        self._scraper = Scraper(source, pool.model)
+        self._empty: tuple[str, ...] = ()  # replicas whose gauges are stuck above zero
         self.is_stopping = False
         self._is_withdrawn = False  # from the gateways, before the replicas stop
         self.memory = memory or Memory()
@@ -115,6 +117,10 @@ class PoolLoop:
         wait_s = ready_in_s(self.view.replicas, start_s, self.pool.tick_s, time.time())
         return math.inf if self._is_withdrawn else wait_s
 
+    @property
+    def asleep(self) -> set[str]:
+        return self._held_up_by(Holdup.ASLEEP)
+
     async def observe(self) -> None:
         self.view = await self.fleet.observe(time.time())
 
@@ -126,23 +132,31 @@ class PoolLoop:
     async def look(self) -> Snapshot:
         view, is_applied = self.view, self.fleet.mode is not Mode.SHADOW
         self._samples = await self._scraper.scrape(view.replicas)
+        self._empty = ()  # until this page has been judged
+        readings = Readings.of(self._samples)
         is_on_trial = self.memory.proven.lacks(view.circumstances.recipe)
         current = sum(each.state is not ReplicaState.DRAINING for each in view.replicas)
         return Snapshot(
             time.time(),
             view.replicas,
-            Readings.of(self._samples),
+            readings,
             fleet=view.circumstances,
-            has_answered=is_on_trial and is_applied and self._trial.has_answered(view),
+            has_answered=is_on_trial
+            and is_applied
+            and self._trial.has_answered(view, readings.asleep),
             lag_s=self._source.lag_s,
             quota=self._quota.ceiling(self.key, current) if self._quota else None,
             is_advice=not is_applied,
+            is_relaying=any(self._relayed().values()),
+            probes=self._trial.probes.results(),
         )
 
     def adopt(self, decision: Decision, whole: Decision) -> None:
         """The two are the same, unless this is one of several pools."""
         self.decision, self.whole = decision, whole
         self._decided_at_s = time.monotonic()
+        self._empty = decision.doubts.empty
+        self._probe(decision.doubts)
         if self._quota:
             start_ticks = math.ceil(decision.start_s / self.pool.tick_s)
             claim = _claim(decision, is_applied=self.fleet.mode is not Mode.SHADOW)
@@ -192,6 +206,8 @@ class PoolLoop:
         relayed, counts = self._relayed(), {}
         for replica in self.view.replicas:
             held = self._scraper.held_by(replica)
+            if held and replica.id in self._empty:
+                held = 0
             if replica.state is ReplicaState.DRAINING and relayed.get(replica.id) == 0:
                 continue  # some gateway has not confirmed that it will send no more
             is_relayed_only = is_heard and not is_risky and self._scraper.is_mute(replica)
@@ -204,18 +220,23 @@ class PoolLoop:
         self._is_withdrawn = True
         while self._relayed():
             await asyncio.sleep(_IDLE_CHECK_S)
-        scraper = Scraper(self._source)
+        scraper = Scraper(self._source, self.pool.model)
+        gauges = GaugeCheck(_IDLE_CHECK_S)
         while True:
-            serving = [each for each in self.view.replicas if each.state in _SERVING]
-            await scraper.scrape(serving)
-            if all(scraper.held_by(each) == 0 or scraper.is_mute(each) for each in serving):
+            serving = tuple(each for each in self.view.replicas if each.state in _SERVING)
+            readings = Readings.of(await scraper.scrape(serving))
+            snapshot = Snapshot(time.time(), serving, readings, probes=self._trial.probes.results())
+            doubts = gauges.check(snapshot).doubts
+            done = readings.asleep.union(doubts.empty)  # no wait would end their requests
+            waited_for = (each for each in serving if each.id not in done)
+            if all(scraper.held_by(each) == 0 or scraper.is_mute(each) for each in waited_for):
                 return
+            self._probe(doubts)
             await asyncio.sleep(_IDLE_CHECK_S)
 
     def ready_replicas(self, *, unless_stalled: bool = False) -> list[ReadyReplica]:
         """Those that gateways may send to."""
-        held_up = self.decision.held_up if self.decision and unless_stalled else ()
-        stalled = {name for each in held_up if each.holdup is Holdup.STALLED for name in each.ids}
+        left_out = self.asleep | (self._held_up_by(Holdup.STALLED) if unless_stalled else set())
         ready = []
         for replica in () if self._is_withdrawn else self.view.replicas:
             if replica.state is ReplicaState.READY:
@@ -224,7 +245,15 @@ class PoolLoop:
                 ready.append(ReadyReplica(replica.id, replica.url, *adapters, self.pool.name))
         if not ready and self.view.door:
             return [ReadyReplica("endpoint", self.view.door)]
-        return [each for each in ready if each.id not in stalled]
+        return [each for each in ready if each.id not in left_out]
+
+    def _held_up_by(self, holdup: Holdup) -> set[str]:
+        held_up = self.decision.held_up if self.decision else ()
+        return {name for each in held_up if each.holdup is holdup for name in each.ids}
+
+    def _probe(self, doubts: Doubts) -> None:
+        if doubts.to_probe and self.fleet.mode is not Mode.SHADOW:
+            self._trial.probes.send(e for e in self.view.replicas if e.id in doubts.to_probe)
 
     def _relayed(self) -> dict[str, int]:
         counts = self.traffic.in_flight(time.monotonic()) if self.traffic else {}
@@ -234,8 +263,8 @@ class PoolLoop:
         if rollback := self.versions.rollbacks.get(self.pool.name):
             resume = shlex.join(["warmfleet", "resume", *self.key])
             yield f"Rolled back: {rollback.reason}. Change its settings, or run `{resume}`."
-        if self.traffic and self.is_first and (ejected := self.traffic.ejected(time.monotonic())):
-            yield f"Ejected by a gateway for failing or stalling: {', '.join(ejected)}."
+        if self.traffic and self.is_first:
+            yield from self.traffic.problems(time.monotonic())
 
     async def _write(self, write: Callable[[], None]) -> None:
         """Off the loop that relays tokens. A full disk costs what is learned, never the fleet."""

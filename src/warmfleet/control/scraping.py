@@ -1,14 +1,15 @@
 """Reads a pool's replicas, and keeps what that says about their requests in flight."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from warmfleet.control.pool_traffic import PoolTraffic
 from warmfleet.core.replicas import Replica, ReplicaState
 from warmfleet.core.samples import EngineSample
-from warmfleet.errors import WarmfleetError
+from warmfleet.errors import WarmfleetError, is_own_failure
 
 _MUTE_AFTER_FAILURES = 5
 
@@ -20,6 +21,13 @@ class Source(Protocol):
 
     async def read(self, replicas: Sequence[Replica]) -> list[EngineSample | WarmfleetError]:
         """One result each, in order."""
+
+
+@runtime_checkable
+class _Selective(Protocol):
+    """A source that may also show the series of other models."""
+
+    def select(self, model: str) -> None: ...
 
 
 class RelayedCounts:
@@ -38,8 +46,10 @@ class RelayedCounts:
 
 
 class Scraper:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, model: str) -> None:
         self._source = source
+        if isinstance(source, _Selective):
+            source.select(model)
         self.problems: list[str] = []
         self._failures: Counter[str] = Counter()  # in a row
         # By id and state, so that a count from before a drain began never ends that drain.
@@ -61,20 +71,32 @@ class Scraper:
         keys, now_s = [(each.id, each.state) for each in started], time.time()
         self._since_s = {key: min(self._since_s.get(key, now_s), now_s) for key in keys}
         results = await self._source.read(started)
-        samples, held, problems, told = {}, {}, {}, set()
+        samples, held, problems = {}, {}, {}
+        failures = Counter({each.id: self._failures[each.id] + 1 for each in started})
         for key, replica, result in zip(keys, started, results, strict=True):
             if isinstance(result, WarmfleetError):
-                if replica.state is ReplicaState.READY:
+                if shortage := _own_shortage(result):
+                    failures[replica.id] -= 1
+                    problems["own"] = (
+                        f"warmfleet's own process cannot open a connection to read metrics: "
+                        f"{shortage}. Raise its limits; the replicas are not at fault."
+                    )
+                elif replica.state is ReplicaState.READY:
                     problems["scrape"] = f"Cannot read the metrics of {replica.id}: {result}."
                 continue
             samples[replica.id] = result
             problems |= {note: f"Metrics of {replica.id}: {note}." for note in result.notes}
             if result.running is not None and result.running + (result.waiting or 0) >= 0:
-                told.add(replica.id)
+                del failures[replica.id]
                 is_recent = result.at_s - self._source.lag_s >= self._since_s[key]
                 if is_recent or replica.state is not ReplicaState.DRAINING:
                     held[key] = result.running + (result.waiting or 0)
-        untold = [replica.id for replica in started if replica.id not in told]
-        self._failures = Counter({name: self._failures[name] + 1 for name in untold})
-        self._held, self.problems = held, list(problems.values())
+        self._failures, self._held, self.problems = failures, held, list(problems.values())
         return samples
+
+
+def _own_shortage(error: BaseException | None) -> str:
+    """What this process ran out of, if that is behind the error."""
+    while error and not is_own_failure(error):
+        error = error.__cause__ or error.__context__
+    return os.strerror(error.errno or 0) if isinstance(error, OSError) else ""

@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from warmfleet.control.course import Course, cost_per_hour
@@ -23,7 +23,10 @@ Json = dict[str, Any]
 
 def model_status(loops: list[PoolLoop], pin: Pin | None, now_s: float) -> Json:
     pools = {loop.pool.name: _pool_status(loop) for loop in loops}
-    counts = {key: sum(pool[key] for pool in pools.values()) for key in ("desired", *ReplicaState)}
+    counts = {
+        key: sum(pool[key] for pool in pools.values())
+        for key in ("desired", *ReplicaState, "asleep")
+    }
     named = {f"{name}: " if len(pools) > 1 else "": pool for name, pool in pools.items()}
     firsts = [loop for loop in loops if loop.is_first]
     reasons = (
@@ -68,8 +71,14 @@ def _reason(
 
 
 def _pool_status(loop: PoolLoop) -> Json:
-    decision, whole, replicas = loop.decision, loop.whole, loop.view.replicas
+    decision, whole, asleep = loop.decision, loop.whole, loop.asleep
     assert decision and whole, "a pool decides once before anything is served"
+    replicas = [
+        replace(each, state=ReplicaState.UNREADY)
+        if each.id in asleep and each.state is ReplicaState.READY
+        else each
+        for each in loop.view.replicas
+    ]
     states, in_flight = Counter(replica.state for replica in replicas), loop.in_flight()
     holdups = {name: each.holdup for each in decision.held_up for name in each.ids}
     rollback = loop.versions.rollbacks.get(loop.pool.name)
@@ -84,6 +93,7 @@ def _pool_status(loop: PoolLoop) -> Json:
         "published": loop.published,
         "objective": loop.pool.objective.attainment,
         **{state.value: states[state] for state in ReplicaState},
+        "asleep": decision.census.asleep,
         "reason": _reason(loop, decision),
         "reason_code": decision.reason,
         "alerts": list(loop.alerts),

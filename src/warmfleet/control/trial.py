@@ -1,7 +1,9 @@
 """A first request for a replica that is on trial, so that the rest need not wait for traffic."""
 
 import asyncio
+from collections.abc import Container
 
+from warmfleet.control.probes import Probes
 from warmfleet.core.replicas import ReplicaState
 from warmfleet.fleets.base import FleetView
 from warmfleet.gateway.api import COMPLETIONS
@@ -12,9 +14,10 @@ from warmfleet.gateway.upstream import Endpoint
 class Trial:
     def __init__(self, model: str, key: str | None) -> None:
         self._model, self._key = model, key
+        self.probes = Probes(model, key)
         self._asking: tuple[str, asyncio.Task[bool]] | None = None  # by recipe
 
-    def has_answered(self, view: FleetView) -> bool:
+    def has_answered(self, view: FleetView, asleep: Container[str]) -> bool:
         """Call it each tick while the recipe is unproven. It asks again until one has."""
         recipe = view.circumstances.recipe
         if self._asking:
@@ -25,7 +28,11 @@ class Trial:
             if asked == recipe and task.result():
                 return True
         for replica in view.replicas:
-            if replica.is_current and replica.state is ReplicaState.READY:
+            if (
+                replica.is_current
+                and replica.state is ReplicaState.READY
+                and replica.id not in asleep
+            ):
                 self._asking = recipe, asyncio.create_task(self._ask(replica.url))
                 break
         return False

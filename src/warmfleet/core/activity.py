@@ -12,6 +12,7 @@ from itertools import compress
 
 import numpy as np
 
+from warmfleet.core.departures import DepartureCounter
 from warmfleet.core.readings import (
     AT_S,
     FINISHED,
@@ -47,6 +48,7 @@ class Activity:
     waiting: float
     kv_use: float  # the mean
     is_garbled: bool
+    departures: float = 0.0  # requests that had a first token, and are counted in no finish
 
     def histogram(self, which: int) -> Histogram | None:
         return self.layout.histogram(self.total, which)
@@ -58,23 +60,29 @@ class ActivityMeter:
     def __init__(self) -> None:
         self._earlier: Readings | None = None
         self._faulty: Set[str] = frozenset()
+        self._departures = DepartureCounter()
 
     def measure(self, later: Readings, fresh_after_s: float) -> Activity | None:
         """None if no replica has two usable readings."""
         earlier, self._earlier = self._earlier, later
         if earlier is None or earlier.layout != later.layout:
             return None
-        ids, before, after = _paired(earlier, later)
+        ids, before, after = paired(earlier, later)
         is_usable = (after[:, AT_S] > before[:, AT_S]) & (after[:, AT_S] > fresh_after_s)
         # The way back from such a page would look like traffic, so the next tick is skipped too.
         was_faulty = self._faulty
-        self._faulty = _frozen(ids, before, after) | _impossible(ids, before, after)
+        rows = ids, before, after
+        self._faulty = _frozen(*rows) | _impossible(*rows) | _half_reset(*rows)
         if unusable := was_faulty | self._faulty:
             is_usable &= np.array([name not in unusable for name in ids], bool)
         if not is_usable.all():
             ids = tuple(compress(ids, is_usable))
             before, after = before[is_usable], after[is_usable]
-        return _activity(ids, later.layout, before, after) if ids else None
+        if not ids:
+            return None
+        seen = _activity(ids, later.layout, before, after)
+        seen.departures = self._departures.count(ids, seen.layout, seen.before, seen.after)
+        return seen
 
 
 def merged(parts: Sequence[Activity | None]) -> Activity | None:
@@ -88,6 +96,7 @@ def merged(parts: Sequence[Activity | None]) -> Activity | None:
     after = np.concatenate([p.after[:, at] for p, at in zip(known, columns, strict=True)])
     whole = _activity(tuple(name for part in known for name in part.ids), layout, before, after)
     whole.is_garbled = any(part.is_garbled for part in known)
+    whole.departures = sum(part.departures for part in known)
     return whole
 
 
@@ -109,6 +118,19 @@ def _impossible(ids: tuple[str, ...], before: Floats, after: Floats) -> Set[str]
     if not is_beyond.any():
         return frozenset()
     return set(compress(ids, (is_beyond & np.isfinite(change)).any(axis=1)))
+
+
+def _half_reset(ids: tuple[str, ...], before: Floats, after: Floats) -> Set[str]:
+    """The replicas of which only a few counters went back.
+
+    Taken for a restart, that would make all that the others have ever counted this tick's traffic.
+    """
+    before, after = before[:, FIRST_COUNTER:], after[:, FIRST_COUNTER:]
+    if not (went_back := after < before).any():
+        return frozenset()
+    fallen = (went_back & np.isfinite(before)).sum(axis=1)
+    kept = ((before > 0) & (after >= before)).sum(axis=1)
+    return set(compress(ids, (fallen > 0) & (fallen < kept)))
 
 
 def _activity(ids: tuple[str, ...], layout: Layout, before: Floats, after: Floats) -> Activity:
@@ -138,7 +160,8 @@ def _activity(ids: tuple[str, ...], layout: Layout, before: Floats, after: Float
     )  # fmt: skip
 
 
-def _paired(earlier: Readings, later: Readings) -> tuple[tuple[str, ...], Floats, Floats]:
+def paired(earlier: Readings, later: Readings) -> tuple[tuple[str, ...], Floats, Floats]:
+    """The replicas that are in both, and their rows in each."""
     if earlier.ids == later.ids:
         return later.ids, earlier.values, later.values
     earlier_rows = {name: row for row, name in enumerate(earlier.ids)}

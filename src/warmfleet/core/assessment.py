@@ -14,7 +14,7 @@ from warmfleet.core.demand import REQUEST_RATE, abandoned_per_s, finished_reques
 from warmfleet.core.estimator import Estimator
 from warmfleet.core.guards import Symptoms, symptoms
 from warmfleet.core.idleness import is_quiet
-from warmfleet.core.misses import count_misses
+from warmfleet.core.misses import BypassWatch, count_misses, with_hidden_doubt
 from warmfleet.core.outlook import Outlook
 from warmfleet.core.pool import Pool
 from warmfleet.core.watch import Sight
@@ -49,6 +49,7 @@ class Assessor:
     def __init__(self, pool: Pool, outlook: Outlook, budget: ErrorBudget) -> None:
         self._pool, self._outlook, self._budget = pool, outlook, budget
         self._recovering_ticks = 0
+        self._bypass = BypassWatch()
 
     def assess(self, sight: Sight, estimator: Estimator) -> Assessment:
         seen = self._observe(sight, estimator)
@@ -79,9 +80,13 @@ class Assessor:
         pool, capacity, budget = self._pool, estimator.capacity, self._budget
         engines, lengths = seen.engines, estimator.lengths
         unseen = abandoned_per_s(engines, lengths) * engines.span_s if engines else 0.0
-        misses = count_misses(pool.objective, engines, seen.gateway, unseen)
+        gateway, is_bypassed = seen.gateway, self._bypass.is_bypassed(engines, seen.gateway)
+        if snapshot.gateway and not gateway:  # its verdicts come with its next report
+            engines = None
+        misses = count_misses(pool.objective, engines, gateway, unseen, is_bypassed=is_bypassed)
         allowed_share = capacity.allowed_miss_share if capacity else pool.objective.budget
         budget.observe(misses, pool.tick_s)
+        misses = with_hidden_doubt(misses, pool.objective, engines, gateway)
         most = min(pool.max_replicas, snapshot.quota.replicas if snapshot.quota else math.inf)
         census = seen.census
         is_held_back = (

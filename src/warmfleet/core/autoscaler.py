@@ -88,14 +88,19 @@ class Autoscaler:
         if breach:
             self.memory.budget.observe_breach(seen.load)
 
-        wanted = max(worth.to_order + census.stalled, guard_floor)
+        # An idle pool has no requests for a stalled or sleeping replica to swallow.
+        stand_ins, unready = (
+            (census.stand_ins, census.unready) if awake_s else (0, census.unhealthy)
+        )
+        wanted = max(worth.to_order + stand_ins, guard_floor)
         wish = Wish(
             replicas=wanted,
-            needed=max(worth.least + census.stalled, guard_floor),
+            needed=max(worth.least + stand_ins, guard_floor),
+            stand_ins=stand_ins,
             to_keep=worth.to_keep,
             tried=self.estimator.untried_below(sizing.demand, census.ready) if sizing else 0,
             start_s=start_s,
-            is_blind=bool(census.unmeasured or census.unready or (awake_s and not sizing)),
+            is_blind=bool(census.unmeasured or unready or (awake_s and not sizing)),
             is_garbled=seen.is_garbled,
             awake_s=awake_s,
             caution=sight.caution,
@@ -120,6 +125,7 @@ class Autoscaler:
             limit=limit,
             alerts=self._alerts(seen, sight, wish.replicas, limit),
             held_up=sight.held_up,
+            doubts=sight.doubts,
             fleet=snapshot.fleet,
             lone_miss_share=capacity.lone_miss_share if capacity else 0.0,
             owed_days=self.memory.budget.owed_days,

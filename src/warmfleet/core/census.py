@@ -40,6 +40,7 @@ class CensusTaker:
                 case ReplicaState.UNREADY:
                     census.unready += 1
                     census.stalled += replica.holdup is Holdup.STALLED
+                    census.asleep += replica.holdup is Holdup.ASLEEP
                 case ReplicaState.DRAINING:
                     census.draining += 1
         self._unmeasured_ticks = unmeasured_ticks

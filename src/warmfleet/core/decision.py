@@ -1,5 +1,6 @@
 """What goes into a decision and what comes out. Logs, metrics and status all render this record."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -35,6 +36,8 @@ class Snapshot:
     is_advice: bool = False  # the decision will not be applied
     backlogs: tuple[Backlog, ...] = ()
     overflow_spent: float = 0.0  # today, at the pool's overflow endpoint
+    is_relaying: bool = False  # a gateway has requests in flight at these replicas
+    probes: Mapping[str, bool] = field(default_factory=dict)  # just ended; whether answered
 
     @property
     def is_pinned(self) -> bool:
@@ -90,6 +93,8 @@ class Alert(StrEnum):
     NO_ROOM = "no_room"
     CRASH_LOOP = "crash_loop"
     STALLED = "stalled"
+    ASLEEP = "asleep"
+    STUCK_GAUGES = "stuck_gauges"
     CONTESTED = "contested"
     CAPPED = "capped"
     UNATTAINABLE = "unattainable"
@@ -108,8 +113,10 @@ class Census:
     ready: int = 0
     starting: int = 0  # includes the overdue
     overdue: int = 0  # late, or held up
-    unready: int = 0  # includes the stalled
+    unready: int = 0  # includes the stalled and those asleep
     stalled: int = 0
+    unconfirmed: int = 0  # of the stalled: only their own gauges say that anyone is waiting
+    asleep: int = 0
     surge: int = 0
     draining: int = 0
     unmeasured: int = 0  # of the ready, in this tick
@@ -119,6 +126,25 @@ class Census:
     @property
     def current(self) -> int:
         return self.ready + self.starting + self.unready - self.surge
+
+    @property
+    def unhealthy(self) -> int:
+        """The unready that fail their health check."""
+        return self.unready - self.stalled - self.asleep
+
+    @property
+    def stand_ins(self) -> int:
+        """One for each replica that passes its health check, and so may be swallowing requests."""
+        return self.stalled - self.unconfirmed + self.asleep
+
+
+@dataclass(frozen=True, slots=True)
+class Doubts:
+    """Replicas whose gauges show requests that nothing else does."""
+
+    to_probe: tuple[str, ...] = ()
+    stuck: tuple[str, ...] = ()  # their gauges are not believed
+    empty: tuple[str, ...] = ()  # of those, the ones known to hold no request
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,7 +168,7 @@ class Worth:
     least: int = 0  # what the present demand takes, however cheap a miss is
     to_order: int = 0
     to_keep: int = 0  # more, since these need no start and would need one to come back
-    risk: float = 0.0  # that demand overloads `to_order`
+    risk: float = 0.0  # that demand passes what `to_order` carry, at `Sizing.per_replica` each
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,6 +217,7 @@ class Decision:
     kv_use: float
     ttft_range_s: tuple[float, float] | None  # holds the objective's quantile
     for_batch: int = 0  # of those asked for
+    doubts: Doubts = field(default_factory=Doubts)
     # With several pools this counts standard replicas, and each pool has a part under its name.
     parts: tuple["Decision", ...] = ()
     pool: str = ""

@@ -8,7 +8,9 @@ from warmfleet.core.activity import Activity, GatewayActivity
 from warmfleet.core.lengths import LengthTally, Mix, fading
 from warmfleet.core.readings import (
     CACHED_TOKENS,
+    DECODE_GAPS,
     FINISHED,
+    LATENCY,
     OUTPUT_LENGTHS,
     OUTPUT_TOKENS,
     PROMPT_LENGTHS,
@@ -28,11 +30,35 @@ UNKNOWN: Demand = (math.nan,) * 5
 
 _DEEP_QUEUE_S = 20.0
 _BATCH_DOUBT = 1.25
+_UNRECORDED_FINISHES = 10  # a page may be written between a counter and its histograms
 
 
 def known_mean(values: Iterable[float]) -> float:
     known = [value for value in values if not math.isnan(value)]
     return sum(known) / len(known) if known else math.nan
+
+
+@dataclass
+class UnfinishedTokens:
+    """Tokens that the engines have counted and no finished request accounts for."""
+
+    tokens: float = 0.0  # of requests in flight, and of those whose clients have just left
+
+    def with_departures(
+        self, finished: Histogram | None, counted: float, departures: float, in_flight: float
+    ) -> Histogram | None:
+        """The lengths of all that ended. `in_flight` is in whole requests' worth of tokens."""
+        if counted >= 0:
+            self.tokens = max(self.tokens + counted - (finished.total if finished else 0), 0)
+        each = self.tokens / (departures + in_flight) if departures else 0.0
+        self.tokens = self.tokens - each * departures if in_flight > 0 else 0.0
+        if each < 1:  # none left, or the engine does not count theirs
+            return finished
+        known = finished or Histogram((), (), 0, 0)
+        buckets = zip(known.edges, known.at_most, strict=True)
+        at_most = tuple(count + departures * (each <= edge) for edge, count in buckets)
+        count, total = known.count + departures, known.total + each * departures
+        return Histogram(known.edges, at_most, count, total)
 
 
 @dataclass
@@ -43,6 +69,8 @@ class RecentLengths:
     outputs: LengthTally = field(default_factory=LengthTally)
     prompt_tokens: float = 0.0
     prefilled_tokens: float = 0.0  # those of prompt_tokens that were not cached
+    unfinished_prompts: UnfinishedTokens = field(default_factory=UnfinishedTokens)
+    unfinished_outputs: UnfinishedTokens = field(default_factory=UnfinishedTokens)
 
     @property
     def is_known(self) -> bool:
@@ -57,10 +85,7 @@ class RecentLengths:
         return Mix(self.prompts.lengths(), self.outputs.lengths(), self.uncached_share)
 
     def observe(self, engines: Activity | None, gateway: GatewayActivity | None) -> None:
-        prompts = outputs = None
-        if engines:
-            prompts = _lengths(engines, PROMPT_LENGTHS, PROMPT_TOKENS)
-            outputs = _lengths(engines, OUTPUT_LENGTHS, OUTPUT_TOKENS)
+        prompts, outputs = self._of_ended(engines) if engines else (None, None)
         # The engines' lengths would be those of the batch too, which is better only than none.
         has_batch = gateway and gateway.has_batch and (self.is_known or gateway.prompt_lengths)
         is_counted = engines and engines.total[FINISHED] + engines.total[OUTPUT_TOKENS] >= 0
@@ -72,6 +97,22 @@ class RecentLengths:
             self.outputs.add(outputs, source.span_s)
         if engines and not has_batch:
             self._observe_cache(engines, prompts)
+
+    def _of_ended(self, engines: Activity) -> tuple[Histogram | None, Histogram | None]:
+        """A client that left has cost its prompt, and as much of an answer as it stayed for."""
+        prompts = _lengths(engines, PROMPT_LENGTHS, PROMPT_TOKENS)
+        outputs = _lengths(engines, OUTPUT_LENGTHS, OUTPUT_TOKENS)
+        read, written = engines.total[PROMPT_TOKENS], engines.total[OUTPUT_TOKENS]
+        first_tokens = engines.total[engines.layout.spans[TTFT].stop - 2]
+        if math.isnan(first_tokens + engines.running):
+            return prompts, outputs
+        if written == (outputs.total if outputs else 0):  # SGLang counts tokens only at a finish
+            written = max(written, engines.total[DECODE_GAPS] + first_tokens)
+        left, running = engines.departures, engines.running
+        return (
+            self.unfinished_prompts.with_departures(prompts, read, left, running),
+            self.unfinished_outputs.with_departures(outputs, written, left, running / 2),
+        )
 
     def _observe_cache(self, engines: Activity, prompts: Histogram | None) -> None:
         counted, cached = engines.total[PROMPT_TOKENS], engines.total[CACHED_TOKENS]
@@ -87,6 +128,8 @@ class RecentLengths:
 def _lengths(engines: Activity, histogram: int, counter: int) -> Histogram | None:
     finished, tokens = engines.total[FINISHED], engines.total[counter]
     totals_only = Histogram((), (), finished, tokens) if finished > 0 and tokens >= 0 else None
+    if engines.total[engines.layout.spans[histogram].stop - 2] == 0:
+        return None  # the histogram is there, and saw no such finish
     return engines.histogram(histogram) or totals_only
 
 
@@ -102,6 +145,8 @@ def offered_demand(
         gateway.offered / gateway.span_s if gateway else math.nan,
         _arrivals_per_s(engines, lengths) if engines else math.nan,
     ]
+    if engines and gateway and _knows_departures(gateway, engines):
+        rates[1] -= engines.departures / engines.span_s
     if gateway and gateway.has_batch:
         # The two count at different moments, so a small difference is no one's demand.
         batch_per_s = (abs(gateway.batch_arrivals) + gateway.batch_running) / gateway.span_s
@@ -114,6 +159,12 @@ def offered_demand(
     prompt_tokens, output_tokens = _offered_lengths(lengths, gateway)
     prompt_rate, output_rate = rate * prompt_tokens * lengths.uncached_share, rate * output_tokens
     return prompt_rate, output_rate, output_rate * context_tokens, rate, concurrency
+
+
+def _knows_departures(gateway: GatewayActivity, engines: Activity) -> bool:
+    """Whether they were its own clients. It tells a new request from a retry or dropped batch."""
+    first_tokens = engines.total[engines.layout.spans[TTFT].stop - 2]
+    return gateway.has_batch or first_tokens <= 2 * gateway.sent
 
 
 def _concurrency(engines: Activity, gateway: GatewayActivity | None) -> float:
@@ -143,7 +194,11 @@ def finished_requests(engines: Activity, lengths: RecentLengths) -> float:
     """Told from tokens where the engine counts no requests; NaN if even that cannot be done."""
     if math.isnan(engines.total[FINISHED]) and lengths.is_known:
         return engines.total[OUTPUT_TOKENS] / lengths.outputs.mean
-    return engines.total[FINISHED]
+    # Each finish is in these histograms too, so a counter that runs far ahead of them all is wrong.
+    spans = (engines.layout.spans[which] for which in (LATENCY, PROMPT_LENGTHS, OUTPUT_LENGTHS))
+    counts = [count for span in spans if (count := engines.total[span.stop - 2]) >= 0]
+    is_ahead = counts and engines.total[FINISHED] > 2 * max(counts) + _UNRECORDED_FINISHES
+    return max(counts) if is_ahead else engines.total[FINISHED]
 
 
 def _arrivals_per_s(engines: Activity, lengths: RecentLengths) -> float:
@@ -151,12 +206,14 @@ def _arrivals_per_s(engines: Activity, lengths: RecentLengths) -> float:
 
 
 def _counted_per_s(engines: Activity, lengths: RecentLengths) -> float:
-    """What finished or was turned away, plus the growth of what is in flight."""
+    """What finished, left or was turned away, plus the growth of what is in flight."""
     finished = finished_requests(engines, lengths)
-    arrivals = finished + engines.total[WAITING]
+    arrivals = finished + engines.departures + engines.total[WAITING]
     if not math.isnan(engines.total[RUNNING]):  # Triton by itself does not say
         arrivals += engines.total[RUNNING]
-    if engines.total[REJECTED] > 0:
+    # An idle engine that turns a request away would do so however many replicas there were.
+    is_idle = finished == 0 and engines.running + engines.waiting == 0
+    if engines.total[REJECTED] > 0 and not is_idle:
         arrivals += engines.total[REJECTED]
     return 0.0 if arrivals < 0 else arrivals / engines.span_s
 

@@ -20,6 +20,7 @@ _HOLDUPS = {
         f"the engine has stalled in {{}}: requests wait, and nothing has moved for {STALL_S:g} s, "
         "so restart it"
     ),
+    Holdup.ASLEEP: "the engine is asleep in {}, and serves nothing until a POST to its /wake_up",
 }
 _SHORTAGES = Reason.SHARED_QUOTA, Reason.POOLS_FULL
 _PARTS = {
@@ -69,6 +70,7 @@ def explain_own(decision: Decision) -> str:
         sentences.append("there has been no request for `idle_time`, and the next one wakes it")
     else:
         sentences.append(_sizing(decision.sizing, decision.start_s))
+        sentences += _margin(decision)
     is_priced = decision.sizing and decision.sizing.basis is Basis.WORK
     if is_priced and decision.reason in _BY_MARGIN and decision.owed_days >= _DEBT_SHOWN_DAYS:
         sentences.append(f"margin counts for more while {_debt(decision)}")
@@ -96,16 +98,23 @@ def explain_alert(alert: Alert, decision: Decision) -> str:
         case Alert.GARBLED:
             return "an engine with traffic reports a number that is NaN, infinite or negative"
         case Alert.UNREADY:
-            unready = census.unready - census.stalled
-            return f"{unready} of {census.current} replicas fail their health check"
+            return f"{census.unhealthy} of {census.current} replicas fail their health check"
         case Alert.STUCK_STARTING:
             return (
                 f"{census.overdue} of {census.starting} starting replicas are no longer counted "
                 f"on: the oldest was ordered {duration(census.longest_start_s)} ago, and a start "
                 f"takes {duration(decision.start_s)}"
             )
-        case Alert.STOCKOUT | Alert.QUOTA | Alert.NO_ROOM | Alert.CRASH_LOOP | Alert.STALLED:
+        case (
+            Alert.STOCKOUT | Alert.QUOTA | Alert.NO_ROOM | Alert.CRASH_LOOP | Alert.STALLED
+            | Alert.ASLEEP
+        ):  # fmt: skip
             return next(_holdup(each) for each in decision.held_up if each.holdup == alert.value)
+        case Alert.STUCK_GAUGES:
+            return (
+                f"the gauges of {_named(decision.doubts.stuck)} show requests that nothing else "
+                "does, so those are not counted; a restart of the engine clears them"
+            )
         case Alert.CONTESTED:
             return (
                 f"the count keeps being changed by {decision.fleet.other_writer}, so warmfleet "
@@ -142,9 +151,12 @@ def explain_slow_start(starts: StartTimes, guess_s: float) -> str | None:
 
 
 def _holdup(held: HeldUp) -> str:
-    more = len(held.ids) - _SHOWN_REPLICAS
-    names = ", ".join(held.ids[:_SHOWN_REPLICAS]) + f" and {more} more" * (more > 0)
-    return _HOLDUPS[held.holdup].format(names) + f": {held.cause}" * bool(held.cause)
+    return _HOLDUPS[held.holdup].format(_named(held.ids)) + f": {held.cause}" * bool(held.cause)
+
+
+def _named(ids: tuple[str, ...]) -> str:
+    more = len(ids) - _SHOWN_REPLICAS
+    return ", ".join(ids[:_SHOWN_REPLICAS]) + f" and {more} more" * (more > 0)
 
 
 def _debt(decision: Decision) -> str:
@@ -170,8 +182,9 @@ def _limit(limit: Limit, decision: Decision) -> str:
             return f"{count} were found running, and are watched for another {left}"
         case Reason.UNTRIED:
             return "fewer would each run more requests at once than any has been seen to"
-        case Reason.STAND_IN if decision.census.stalled:
-            return "each stalled replica has a stand-in"
+        case Reason.STAND_IN if decision.census.stand_ins:
+            kind = "sleeping" if decision.census.asleep else "stalled"
+            return f"each {kind} replica has a stand-in"
         case Reason.STAND_IN:
             return f"replicas.min is kept without the {decision.census.unready} that are unready"
         case Reason.BLIND:
@@ -202,6 +215,8 @@ def _blindness(decision: Decision) -> str:
         return f"there is {explain_alert(Alert.BLIND, decision)}"
     if decision.census.stalled:
         return "an engine is stalled"
+    if decision.census.asleep:
+        return "an engine is asleep"
     for alert in (Alert.UNREADY, Alert.GARBLED):
         if alert in decision.alerts:
             return explain_alert(alert, decision)
@@ -221,6 +236,23 @@ def _breach(breach: Breach, decision: Decision) -> str:
         case _:
             seen = f"{breach.value:.0%} of first tokens are late (guard: {breach.limit:.1%})"
     return f"{seen} on {decision.census.ready} ready"
+
+
+def _margin(decision: Decision) -> list[str]:
+    """Why the wanted count is not the expected peak over what a replica carries."""
+    if not (sizing := decision.sizing) or decision.breach:
+        return []
+    count, clauses = sizing.worth.to_order, []
+    for_peak = math.ceil((sizing.expected_peak + sizing.backlog) / sizing.per_replica)
+    if count < for_peak:
+        clauses.append(
+            f"the peak would take {for_peak}, but more than {count} cost more than they save"
+        )
+    elif count > max(for_peak, 1):
+        clauses.append(f"the peak takes {for_peak}, and {count} leave headroom for a higher one")
+    if (stand_ins := decision.wanted - count) > 0 and decision.census.stand_ins:
+        clauses.append(f"{stand_ins} more {'is' if stand_ins == 1 else 'are'} wanted to stand in")
+    return clauses
 
 
 def _sizing(sizing: Sizing | None, start_s: float) -> str:

@@ -55,7 +55,7 @@ def symptoms(
     breach = None
     if wait_s > most_wait_s and not is_covered:
         breach = Breach(Reason.QUEUE_WAIT, wait_s, most_wait_s)
-    elif engines.kv_use > FULL_KV and not has_batch:
+    elif _is_cache_full(engines, load) and not has_batch:
         breach = Breach(Reason.KV_USE, engines.kv_use, FULL_KV)
     elif turned_away_share > most_late:
         breach = Breach(Reason.TURNED_AWAY, turned_away_share, most_late)
@@ -66,6 +66,12 @@ def symptoms(
     return Symptoms(wait_s, waiting, breach)
 
 
+def _is_cache_full(engines: Activity, load: float) -> bool:
+    """A cache that is full at a light load, and keeps nobody waiting, is no shortage."""
+    is_pressed = engines.waiting > 0 or (engines.running > 0 and not load <= _LOADED)
+    return engines.kv_use > FULL_KV and is_pressed
+
+
 def _queue_wait_s(engines: Activity, finished: float) -> float:
     """From sums, never from buckets: vLLM's first one ends at 0.3 s."""
     if not engines.waiting > 0:
@@ -73,8 +79,10 @@ def _queue_wait_s(engines: Activity, finished: float) -> float:
     waits = engines.total[QUEUE_WAITS]
     if waits > 0:
         # Waits are recorded when requests end, so a queue that has just formed is not yet in them.
-        return max(engines.total[QUEUE_S], engines.waiting * engines.span_s) / waits
-    return engines.waiting * engines.span_s / finished if finished > 0 else math.nan
+        standing_s = engines.waiting * engines.span_s / (waits + engines.departures)
+        return max(engines.total[QUEUE_S] / waits, standing_s)
+    ended = finished + engines.departures
+    return engines.waiting * engines.span_s / ended if ended > 0 else math.nan
 
 
 class Guards:

@@ -9,7 +9,8 @@ from warmfleet.core.readings import FINISHED
 
 
 def is_quiet(engines: Activity) -> bool:
-    return engines.running + engines.waiting == 0 and not engines.total[FINISHED] > 0
+    has_ended = engines.total[FINISHED] > 0 or engines.departures > 0
+    return engines.running + engines.waiting == 0 and not has_ended
 
 
 class Idleness:

@@ -15,6 +15,7 @@ class Wish:
 
     replicas: int
     needed: int  # of those, for the present demand or by a guard; the rest is margin
+    stand_ins: int  # of the needed, for replicas that have stalled or sleep
     to_keep: int  # worth their cost if they are there already
     tried: int  # with fewer than this, each would run more requests than any has before
     start_s: float
@@ -57,10 +58,11 @@ class Limiter:
         floors = [least, *_schedule_floors(pool, snapshot, wish.start_s, standing)]
         if wish.batch:
             floors.append(wish.batch)
-        if census.unready:  # they may never come back, so the minimum is kept without them
-            floors.append(Limit(Reason.STAND_IN, least.replicas + census.unready))
-        if census.stalled:  # the demand that they swallow is out of sight, so the wish is too low
-            floors.append(Limit(Reason.STAND_IN, self._before_stall + census.stalled))
+        # They may never come back, so the minimum is kept without them.
+        if out_of_use := census.unhealthy + wish.stand_ins:
+            floors.append(Limit(Reason.STAND_IN, least.replicas + out_of_use))
+        if wish.stand_ins:  # the demand that they swallow is out of sight, so the wish is too low
+            floors.append(Limit(Reason.STAND_IN, self._before_stall + wish.stand_ins))
         else:
             self._before_stall = self._desired
         frozen = 0

@@ -84,8 +84,7 @@ def worth_of_replicas(forecast: Forecast, extra: float, capacity: Capacity, term
         return int(counts[(cost * counts + missed).argmin()])
 
     to_order = best(1 + terms.turnover / _USUAL_LIFE)
-    risk = forecast.chance_above(to_order * curve.cliff - extra) if to_order else 0.0
     to_keep = best(1 / (1 + _KEEPING * terms.turnover))
     if least and not terms.is_shedding:  # or it would at once be ordered back, to see the demand
         to_keep = max(to_keep, math.ceil(forecast.exceeded_by(1 - _SURE) / (FULL * curve.cliff)))
-    return Worth(least, to_order, to_keep, risk)
+    return Worth(least, to_order, to_keep)

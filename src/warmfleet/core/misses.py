@@ -11,8 +11,12 @@ from dataclasses import dataclass
 
 from warmfleet.core.activity import Activity, GatewayActivity
 from warmfleet.core.objective import Objective
-from warmfleet.core.readings import FINISHED, LATENCY, TPOT, TTFT
+from warmfleet.core.readings import FINISHED, LATENCY, OUTPUT_LENGTHS, TPOT, TTFT
 from warmfleet.core.samples import Histogram
+
+_BYPASS_MEMORY_TICKS = 20
+_BYPASS_GRACE = 5  # requests that the engines may count before a gateway has reported them
+_PROBES_A_TICK = 3  # at each replica, at most
 
 
 @dataclass(slots=True)
@@ -54,26 +58,76 @@ def count_misses(
     engines: Activity | None,
     gateway: GatewayActivity | None,
     unseen: float = 0.0,
+    *,
+    is_bypassed: bool = False,
 ) -> Misses:
-    """The tick's misses: exact if the gateway saw the traffic, else from the engines' buckets.
+    """The tick's misses: a gateway's verdicts, and the engines' buckets for what it did not see.
 
     `unseen` requests were given up before an engine could count them.
     """
-    finished = engines.total[FINISHED] if engines else math.nan
-    if gateway and gateway.has_batch:  # the engines' buckets hold its requests too
-        engines, finished = None, math.nan
-    if not gateway or finished > 2 * (gateway.met + gateway.missed):
-        if not (engines and finished > 0):
-            return Misses()
-        certain, possible = _miss_shares(objective.limits_s, engines)
-        return Misses(finished + unseen, finished * certain + unseen, finished * possible + unseen)
+    if not gateway:
+        return _by_buckets(objective, engines, 0.0, unseen)
+    if gateway.has_batch:  # the engines' buckets hold its requests too
+        engines = None
     missed = gateway.missed - gateway.covered
     misses = Misses(gateway.met + gateway.missed, missed, missed)
     if gateway.presumed_met:
-        certain, possible = _miss_shares((objective.ttft_s, objective.tpot_s, math.inf), engines)
-        misses.certain += gateway.presumed_met * certain
-        misses.possible += gateway.presumed_met * possible
+        certain, _ = _hidden_miss_shares(objective, engines)
+        misses.add(Misses(0, gateway.presumed_met * certain, gateway.presumed_met * certain), 1)
+    if is_bypassed:
+        judged = gateway.met + gateway.missed - gateway.turned_away
+        misses.add(_by_buckets(objective, engines, max(judged, 0), unseen), 1)
     return misses
+
+
+def with_hidden_doubt(
+    misses: Misses, objective: Objective, engines: Activity | None, gateway: GatewayActivity | None
+) -> Misses:
+    """A reply in one piece hides its first token. It counts as met, but earns no thinner margin."""
+    if not (gateway and gateway.presumed_met):
+        return misses
+    certain, possible = _hidden_miss_shares(objective, None if gateway.has_batch else engines)
+    doubt = gateway.presumed_met * (possible - certain)
+    return Misses(misses.requests, misses.certain, misses.possible + doubt)
+
+
+class BypassWatch:
+    """Whether most clients go round the gateway.
+
+    One tick cannot tell: the two count a request at different moments, and engines count probes.
+    """
+
+    def __init__(self) -> None:
+        self._served = self._relayed = 0.0
+
+    def is_bypassed(self, engines: Activity | None, gateway: GatewayActivity | None) -> bool:
+        if not (engines and gateway) or gateway.has_batch:
+            return False
+        served, outputs = _ended(engines), engines.histogram(OUTPUT_LENGTHS)
+        if outputs and outputs.edges[:1] == (1,):
+            served -= min(outputs.at_most[0], _PROBES_A_TICK * len(engines.ids))
+        kept = 1 - 1 / _BYPASS_MEMORY_TICKS
+        self._served = kept * self._served + (served if served > 0 else 0)
+        self._relayed = kept * self._relayed + max(gateway.sent, gateway.met + gateway.missed)
+        return self._served > 2 * self._relayed + _BYPASS_GRACE
+
+
+def _ended(engines: Activity) -> float:
+    return engines.total[FINISHED] + engines.departures
+
+
+def _by_buckets(
+    objective: Objective, engines: Activity | None, judged: float, unseen: float
+) -> Misses:
+    """Of the requests that ended at the engines, beyond those `judged` already."""
+    if not (engines and (ended := _ended(engines) - judged) > 0):
+        return Misses()
+    certain, possible = _miss_shares(objective.limits_s, engines)
+    return Misses(ended + unseen, ended * certain + unseen, ended * possible + unseen)
+
+
+def _hidden_miss_shares(objective: Objective, engines: Activity | None) -> tuple[float, float]:
+    return _miss_shares((objective.ttft_s, objective.tpot_s, math.inf), engines)
 
 
 def _miss_shares(limits_s: tuple[float, ...], engines: Activity | None) -> tuple[float, float]:

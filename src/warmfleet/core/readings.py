@@ -82,12 +82,15 @@ class Readings:
     ids: tuple[str, ...]
     values: Floats
     layout: Layout
+    asleep: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, samples: Mapping[str, EngineSample]) -> "Readings":
         layout = Layout(tuple(_common_edges(samples, name) for name in HISTOGRAMS))
         rows = [_row(sample, layout) for sample in samples.values()]
-        return cls(tuple(samples), np.array(rows).reshape(len(rows), layout.width), layout)
+        values = np.array(rows).reshape(len(rows), layout.width)
+        asleep = frozenset(name for name, sample in samples.items() if sample.is_asleep)
+        return cls(tuple(samples), values, layout, asleep)
 
 
 def _common_edges(samples: Mapping[str, EngineSample], name: str) -> tuple[float, ...]:

@@ -20,6 +20,7 @@ class Holdup(StrEnum):
     NO_ROOM = "no_room"  # on the nodes that there are, and nothing adds one
     CRASH_LOOP = "crash_loop"  # more would fail too
     STALLED = "stalled"  # it looks healthy, and does no work
+    ASLEEP = "asleep"  # it looks healthy, and does no work until someone wakes it
 
 
 class Phase(StrEnum):

@@ -51,8 +51,9 @@ class EngineSample:
 
     running: float | None = None
     waiting: float | None = None
-    kv_use: float | None = None  # 0 to 1
+    kv_use: float | None = None  # 0 to 1; of the fullest, if the replica has several engines
     kv_tokens: float | None = None  # the size of the cache
+    is_asleep: bool = False  # it accepts requests, and answers none until it is woken
 
     finished: float | None = None
     rejected: float | None = None  # turned away by a queue limit

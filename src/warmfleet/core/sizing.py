@@ -28,8 +28,14 @@ class Situation:
 
     def shown(self, upper: float) -> tuple[float, float, float]:
         """The level, the expected peak and `upper`, none below the one before."""
-        peak = max(self.forecast.expected_peak, self.level)
-        return self.level, peak, max(upper, peak)
+        # The forecast's past errors may say that its peak is too high, and the count follows them.
+        upper = max(upper, self.level)
+        return self.level, min(max(self.forecast.expected_peak, self.level), upper), upper
+
+    def with_risk(self, worth: Worth, carried: float) -> Worth:
+        """`carried` is the demand that its replicas have room for."""
+        risk = 1.0 if self.level > carried else self.forecast.chance_above(carried)
+        return Worth(worth.least, worth.to_order, worth.to_keep, risk)
 
 
 class WorkSizer:
@@ -50,6 +56,7 @@ class WorkSizer:
         level, peak, upper = situation.shown(upper)
         rates = level / work_s, peak / work_s, upper / work_s
         per_replica = capacity.requests_per_s(max(worth.to_order, 1), terms.trust)
+        worth = situation.with_risk(worth, (worth.to_order * per_replica - backlog) * work_s)
         return Sizing(Basis.WORK, *rates, backlog, per_replica, worth, situation.is_lower_bound)
 
 
@@ -61,8 +68,8 @@ def size_by_concurrency(situation: Situation, limits: EngineLimits, pool: Pool) 
         per_replica = _SLOT_USE * pool.concurrency
     elif not limits.max_sequences:
         per_replica = min(per_replica, BEYOND_SEEN * max(limits.plateau, 1))
-    forecast, upper = situation.forecast, situation.forecast.exceeded_by(_SELDOM)
+    level, peak, upper = situation.shown(situation.forecast.exceeded_by(_SELDOM))
     replicas = math.ceil(upper / per_replica)
-    worth = Worth(replicas, replicas, replicas, forecast.chance_above(replicas * per_replica))
-    numbers = *situation.shown(upper), 0.0, per_replica
+    worth = situation.with_risk(Worth(replicas, replicas, replicas), replicas * per_replica)
+    numbers = level, peak, upper, 0.0, per_replica
     return Sizing(Basis.CONCURRENCY, *numbers, worth, situation.is_lower_bound)

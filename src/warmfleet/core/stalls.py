@@ -1,12 +1,10 @@
 """Engines that pass their health check and hold a queue, but do no work."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from warmfleet.core.decision import Snapshot
 from warmfleet.core.readings import (
     AT_S,
+    DECODE_GAPS,
     FINISHED,
     KV_USE,
     OUTPUT_TOKENS,
@@ -15,11 +13,11 @@ from warmfleet.core.readings import (
     WAITING,
     Readings,
 )
-from warmfleet.core.replicas import Holdup, ReplicaState
 
 STALL_S = 120.0
 # A long prompt counts no token until it is read, but it takes steps and fills the cache.
-_PROGRESS = [STEPS, OUTPUT_TOKENS, PROMPT_TOKENS, FINISHED, KV_USE]
+# SGLang counts no steps, and tokens only when a request ends, but it counts the gaps between them.
+_PROGRESS = [STEPS, OUTPUT_TOKENS, DECODE_GAPS, PROMPT_TOKENS, FINISHED, KV_USE]
 
 
 class StallWatch:
@@ -38,19 +36,7 @@ class StallWatch:
             if (
                 shown == before
                 and at_s - since_s >= self._stall_s
-                and np.isfinite(progress[:2]).any()
+                and np.isfinite(progress[:3]).any()
             ):
                 stalled.add(ids[row])
         return stalled
-
-    def mark(self, snapshot: Snapshot) -> Snapshot:
-        """The snapshot with its stalled replicas as unready."""
-        if not (stalled := self.stalled(snapshot.readings)):
-            return snapshot
-        replicas = tuple(
-            replace(each, state=ReplicaState.UNREADY, holdup=Holdup.STALLED)
-            if each.id in stalled and each.state is ReplicaState.READY
-            else each
-            for each in snapshot.replicas
-        )
-        return replace(snapshot, replicas=replicas)

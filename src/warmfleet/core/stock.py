@@ -72,7 +72,7 @@ class Stock:
         self._arrears.observe(census)
         self._is_doubted = self._counter.is_shaken or self._arrears.is_unfilled
         self.coming = 0 if self._is_doubted else census.starting - census.overdue
-        self._broken = census.unready + crashing
+        self._broken = census.unready - census.unconfirmed + crashing
         self.is_out = self._is_doubted or census.overdue > crashing
         return sight
 
@@ -158,6 +158,7 @@ class Stock:
             limit=limit,
             alerts=sight.alerts,
             held_up=sight.held_up,
+            doubts=sight.doubts,
             fleet=sight.snapshot.fleet,
         )
 

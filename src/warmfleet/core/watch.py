@@ -1,6 +1,7 @@
 """What one tick shows of a pool, before anything is decided."""
 
-from dataclasses import dataclass
+from collections.abc import Set
+from dataclasses import dataclass, field, replace
 
 from warmfleet.core.activity import (
     Activity,
@@ -10,10 +11,13 @@ from warmfleet.core.activity import (
 )
 from warmfleet.core.caution import caution
 from warmfleet.core.census import CensusTaker, held_up
-from warmfleet.core.decision import Alert, Census, HeldUp, Limit, Snapshot
+from warmfleet.core.decision import Alert, Census, Doubts, HeldUp, Limit, Snapshot
+from warmfleet.core.gauges import GaugeCheck
 from warmfleet.core.memory import Memory
 from warmfleet.core.pool import Pool
+from warmfleet.core.replicas import Holdup, ReplicaState
 from warmfleet.core.samples import GatewaySample
+from warmfleet.core.sleep import SleepWatch
 from warmfleet.core.stalls import StallWatch
 
 STALE_TICKS = 3  # an older reading counts as missing
@@ -29,6 +33,7 @@ class Sight:
     caution: Limit | None = None
     held_up: tuple[HeldUp, ...] = ()
     alerts: tuple[Alert, ...] = ()  # those that concern the replicas themselves
+    doubts: Doubts = field(default_factory=Doubts)
 
 
 class Watch:
@@ -36,22 +41,29 @@ class Watch:
         self._tick_s, self._proven = pool.tick_s, memory.proven
         self._census_taker = CensusTaker(memory.starts, pool.start_s, pool.tick_s)
         self._stalls, self._meter = StallWatch(), ActivityMeter()
+        self._gauges, self._sleep = GaugeCheck(pool.tick_s), SleepWatch()
         self._last_gateway: GatewaySample | None = None
 
     def look(self, snapshot: Snapshot) -> Sight:
-        snapshot = self._stalls.mark(snapshot)
-        fresh_after_s = snapshot.now_s - STALE_TICKS * self._tick_s
-        engines = self._meter.measure(snapshot.readings, fresh_after_s)
         gateway = gateway_activity_between(self._last_gateway, snapshot.gateway)
         self._last_gateway = snapshot.gateway
+        gauges = self._gauges.check(snapshot, bool(gateway and gateway.has_arrivals))
+        stalled = (self._stalls.stalled(snapshot.readings) - gauges.working) | gauges.hung
+        snapshot = _as_unready(snapshot, self._sleep.asleep(snapshot), Holdup.ASLEEP)
+        snapshot = _as_unready(snapshot, stalled, Holdup.STALLED)
+        fresh_after_s = snapshot.now_s - STALE_TICKS * self._tick_s
+        engines = self._meter.measure(gauges.readings, fresh_after_s)
         census = self._census_taker.take(snapshot, engines.ids if engines else ())
+        if not gauges.is_in_demand:
+            census.unconfirmed = max(census.stalled - len(gauges.hung), 0)
         self._proven.observe(snapshot)
         holdups = held_up(snapshot.replicas) if census.overdue or census.unready else ()
         alerts = {
             Alert.BLIND: census.silent or snapshot.fleet.is_stale,
-            Alert.UNREADY: census.unready - census.stalled,
+            Alert.UNREADY: census.unhealthy,
             Alert.STUCK_STARTING: census.overdue,
             **{Alert(each.holdup): True for each in holdups},
+            Alert.STUCK_GAUGES: gauges.doubts.stuck,
             Alert.CONTESTED: snapshot.fleet.other_writer,
         }
         return Sight(
@@ -63,4 +75,17 @@ class Watch:
             caution(snapshot, census, self._proven),
             holdups,
             tuple(alert for alert, is_raised in alerts.items() if is_raised),
+            gauges.doubts,
         )
+
+
+def _as_unready(snapshot: Snapshot, ids: Set[str], holdup: Holdup) -> Snapshot:
+    if not ids:
+        return snapshot
+    replicas = tuple(
+        replace(each, state=ReplicaState.UNREADY, holdup=holdup)
+        if each.id in ids and each.state is ReplicaState.READY
+        else each
+        for each in snapshot.replicas
+    )
+    return replace(snapshot, replicas=replicas)

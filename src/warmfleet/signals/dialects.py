@@ -15,14 +15,22 @@ from warmfleet.core.samples import EngineSample, Histogram
 from warmfleet.signals.page import ScrapeError, Series, read_newest_labels, read_series
 
 _Page = Mapping[str, list[Series]]
+_Combine = Callable[[list[Series]], float | None]
 
 
 def _total(series: list[Series]) -> float:
     return sum(one.value for one in series)
 
 
-def _mean(series: list[Series]) -> float:
-    return _total(series) / len(series)
+def _fullest(series: list[Series]) -> float:
+    """A full engine queues its requests, however empty the one beside it is."""
+    values = [one.value for one in series]
+    return next((value for value in values if not value >= 0), max(values))
+
+
+def _is_asleep(states: list[Series]) -> bool:
+    """The lightest sleep has no state of its own, and only clears `awake`."""
+    return any(one.labels.get("sleep_state") == "awake" and one.value == 0 for one in states)
 
 
 def _total_over_priorities(series: list[Series]) -> float:
@@ -43,7 +51,7 @@ def _cache_size(engines: list[Series]) -> float | None:
     return float(blocks[0] * block_sizes[0]) if blocks and block_sizes else None
 
 
-def _of_kind(label: str, kind: str) -> Callable[[list[Series]], float | None]:
+def _of_kind(label: str, kind: str) -> _Combine:
     """For a name that holds several numbers, told apart by a label."""
 
     def total(series: list[Series]) -> float | None:
@@ -63,8 +71,13 @@ def _triton_waiting(series: list[Series]) -> float | None:
 
 
 def _triton_kv_use(series: list[Series]) -> float | None:
-    used, most = (_of_kind("kv_cache_block_type", kind)(series) for kind in ("used", "max"))
-    return used / most if used is not None and most else None
+    caches: dict[frozenset[tuple[str, str]], dict[str, float]] = defaultdict(dict)
+    for one in series:
+        labels = dict(one.labels)
+        kind = labels.pop("kv_cache_block_type", "")
+        caches[frozenset(labels.items())][kind] = one.value
+    known = [blocks for blocks in caches.values() if "used" in blocks and blocks.get("max")]
+    return max((blocks["used"] / blocks["max"] for blocks in known), default=None)
 
 
 def _triton_kv_tokens(series: list[Series]) -> float | None:
@@ -77,6 +90,10 @@ def _once_an_ensemble(series: list[Series]) -> float:
     return min((one.value for one in series if one.value), default=0.0)
 
 
+def _triton_cancelled(series: list[Series]) -> float:
+    return _once_an_ensemble([one for one in series if one.labels.get("reason") == "CANCELED"])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
     prefixes: tuple[str, ...]
@@ -84,7 +101,9 @@ class Dialect:
     numbers: Mapping[str, tuple[str, ...]]
     histograms: Mapping[str, str] = field(default_factory=dict)
     # How the series of one number become one. Those not listed are added up.
-    combine: Mapping[str, Callable[[list[Series]], float | None]] = field(default_factory=dict)
+    combine: Mapping[str, _Combine] = field(default_factory=dict)
+    # By number, the names that hold a part which its own name leaves out.
+    added: Mapping[str, Mapping[str, _Combine]] = field(default_factory=dict)
     shard_labels: tuple[str, ...] = ()  # series that differ only in these show the same requests
     adapter_info: tuple[str, ...] = ()  # the spellings of a gauge with LoRA adapters in its labels
     zero_until_used: tuple[str, ...] = ()  # fields that it shows only after their first change
@@ -96,7 +115,8 @@ class Dialect:
 
     @cached_property
     def series_names(self) -> frozenset[str]:
-        return frozenset(
+        parts = (name for names in self.added.values() for name in names)
+        return frozenset(prefix + name for name in parts for prefix in self.prefixes).union(
             name + suffix
             for signals, suffixes in (
                 (self.numbers, [""]),
@@ -115,6 +135,7 @@ _VLLM = Dialect(
         "waiting": ("num_requests_waiting",),
         "kv_use": ("kv_cache_usage_perc", "gpu_cache_usage_perc"),
         "kv_tokens": ("cache_config_info",),
+        "is_asleep": ("engine_sleep_state",),
         "finished": ("request_success_total",),
         "rejected": ("admission_rejections_total",),
         "steps": ("iteration_tokens_total_count",),
@@ -135,12 +156,21 @@ _VLLM = Dialect(
         "prompt_lengths": "request_prompt_tokens",
         "output_lengths": "request_generation_tokens",
     },
-    combine={"kv_use": _mean, "kv_tokens": _cache_size},
+    combine={"kv_use": _fullest, "kv_tokens": _cache_size, "is_asleep": _is_asleep},
     adapter_info=("vllm:lora_requests_info", "vllm_lora_requests_info"),
     always_shown=(
         "running", "waiting", "kv_use", "finished", "prompt_tokens", "output_tokens", "ttft_s",
     ),
 )  # fmt: skip
+
+_SGLANG_QUEUES = (
+    "num_grammar_queue_reqs",
+    "num_prefill_bootstrap_queue_reqs",
+    "num_prefill_prealloc_queue_reqs",  # its name in older releases
+    "num_prefill_inflight_queue_reqs",
+    "num_decode_prealloc_queue_reqs",
+    "num_decode_transfer_queue_reqs",
+)
 
 _SGLANG = Dialect(
     prefixes=("sglang:", "sglang_"),
@@ -165,7 +195,12 @@ _SGLANG = Dialect(
         "prompt_lengths": "prompt_tokens_histogram",
         "output_lengths": "generation_tokens_histogram",
     },
-    combine={"running": _total_over_priorities, "waiting": _total_over_priorities, "kv_use": _mean},
+    combine={
+        "running": _total_over_priorities,
+        "waiting": _total_over_priorities,
+        "kv_use": _fullest,
+    },
+    added={"waiting": dict.fromkeys(_SGLANG_QUEUES, _total_over_priorities)},
     shard_labels=("pp_rank", "tp_rank", "moe_ep_rank"),
     always_shown=("running", "waiting", "kv_use"),  # its counters appear with the first request
 )
@@ -205,6 +240,7 @@ _TGI = Dialect(
         "output_lengths": "request_generated_tokens",
     },
     combine={"rejected": _of_kind("err", "overloaded")},
+    added={"finished": {"request_failure": _of_kind("err", "dropped")}},  # its client left
     zero_until_used=("running", "waiting", "finished", "rejected"),
     always_shown=(),
 )
@@ -231,6 +267,7 @@ _TRITON = Dialect(
         "finished": _once_an_ensemble,
         "steps": _of_kind("general_type", "iteration_counter"),
     },
+    added={"finished": {"inference_request_failure": _triton_cancelled}},
     always_shown=("waiting", "finished"),
 )
 
@@ -240,16 +277,18 @@ DIALECTS = (_TRITON, *SUMMABLE, _TGI)
 METRICS_HINT = "SGLang needs --enable-metrics, llama.cpp --metrics, and vLLM no --disable-log-stats"
 
 
-def read_engine_page(text: str, at_s: float) -> EngineSample:
+def read_engine_page(text: str, at_s: float, model: str = "") -> EngineSample:
     """Translates a /metrics page. Raises `ScrapeError` if it is garbled or of no known engine."""
     dialect = _dialect_of(text)
     page = read_series(text, dialect.series_names)
-    return sample_of(dialect, page, at_s, read_newest_labels(text, dialect.adapter_info))
+    return sample_of(dialect, page, at_s, read_newest_labels(text, dialect.adapter_info), model)
 
 
 def sample_of(
-    dialect: Dialect, page: _Page, at_s: float, adapter_labels: Mapping[str, str]
+    dialect: Dialect, page: _Page, at_s: float, adapter_labels: Mapping[str, str], model: str = ""
 ) -> EngineSample:
+    adapters = _adapters(adapter_labels)
+    page = _without_other_models(dialect, page, model, adapters["adapters"])
     if dialect.shard_labels:
         page = {name: _first_shards(series, dialect.shard_labels) for name, series in page.items()}
 
@@ -261,7 +300,12 @@ def sample_of(
         histograms = (_histogram(page, name) for name in dialect.spellings(signal))
         signals[signal] = next(filter(None, histograms), None)
     signals |= {signal: 0.0 for signal in dialect.zero_until_used if signals.get(signal) is None}
-    signals |= _adapters(adapter_labels)
+    for signal, parts in dialect.added.items():
+        for part, combine in parts.items():
+            name = next((each + part for each in dialect.prefixes if each + part in page), None)
+            if name and signals.get(signal) is not None:
+                signals[signal] += combine(page[name]) or 0
+    signals |= adapters
 
     notes = tuple(
         f"{signal} is unknown: tried {', '.join(dialect.spellings(signal))}"
@@ -279,6 +323,25 @@ def _dialect_of(text: str) -> Dialect:
         if any("\n" + prefix in lines for prefix in dialect.prefixes):
             return dialect
     raise ScrapeError(f"no metrics of a known engine on the page ({METRICS_HINT})")
+
+
+def _without_other_models(
+    dialect: Dialect, page: _Page, model: str, adapters: tuple[str, ...]
+) -> _Page:
+    """Another model has gauges of its own, which an adapter of ours has not.
+
+    An engine may serve our model under any name, so a page without ours is read whole.
+    """
+    gauges = (*dialect.spellings("running"), *dialect.spellings("waiting"))
+    names = {one.labels.get("model_name") for name in gauges for one in page.get(name, ())}
+    others = names - {model, None, *adapters}
+    if model not in names or not others:
+        return page
+    kept = {
+        name: [one for one in series if one.labels.get("model_name") not in others]
+        for name, series in page.items()
+    }
+    return {name: series for name, series in kept.items() if series}
 
 
 def _adapters(labels: Mapping[str, str]) -> dict[str, Any]:

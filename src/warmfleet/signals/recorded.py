@@ -69,12 +69,18 @@ class RecordedPods:
         ]
         self.lag_s = settings.delay_s
         self._last_s: dict[str, float] = {}
+        self._model = ""
+
+    def select(self, model: str) -> None:
+        self._model = model
 
     async def read(self, replicas: Sequence[Replica]) -> list[EngineSample | WarmfleetError]:
         try:
             found = await self._samples(round(time.time() - self.lag_s, 3)) if replicas else {}
         except WarmfleetError as error:
-            return [ScrapeError(str(error).rstrip("."))] * len(replicas)
+            failure = ScrapeError(str(error).rstrip("."))
+            failure.__cause__ = error
+            return [failure] * len(replicas)
         missing = ScrapeError(
             f"Prometheus has no fresh engine series in {series('', self._matchers)}"
         )
@@ -91,7 +97,9 @@ class RecordedPods:
         wanted = {each for _, name, _ in chosen.values() for each in _names_beside(name)}
         pages = await self._ask(wanted, "", at_s)
         samples = {
-            pod: sample_of(_HEARTBEATS[name], pages[target], scraped_s + self.lag_s, {})
+            pod: sample_of(
+                _HEARTBEATS[name], pages[target], scraped_s + self.lag_s, {}, self._model
+            )
             for pod, (target, name, scraped_s) in chosen.items()
             if name in pages[target]  # TGI would read as idle from an empty page
         }

@@ -25,6 +25,10 @@ class ScrapedPages:
     def __init__(self, session: aiohttp.ClientSession, tick_s: float) -> None:
         self._session = session
         self._timeout_s = min(LONGEST_SCRAPE_S, max(tick_s, 2))
+        self._model = ""
+
+    def select(self, model: str) -> None:
+        self._model = model
 
     async def read(self, replicas: Sequence[Replica]) -> list[EngineSample | WarmfleetError]:
         return await asyncio.gather(*map(self._read_one, replicas))
@@ -32,23 +36,27 @@ class ScrapedPages:
     async def _read_one(self, replica: Replica) -> EngineSample | WarmfleetError:
         url = replica.metrics_url or replica.url
         try:
-            return await scrape(self._session, url, self._timeout_s, time.time)
+            return await scrape(self._session, url, self._timeout_s, time.time, self._model)
         except ScrapeError as error:
             return error
 
 
 async def scrape(
-    session: aiohttp.ClientSession, url: str, timeout_s: float, clock: Callable[[], float]
+    session: aiohttp.ClientSession,
+    url: str,
+    timeout_s: float,
+    clock: Callable[[], float],
+    model: str = "",
 ) -> EngineSample:
     """Reads the replica at base `url`. Any failure is a `ScrapeError` that gives the cause."""
     try:
         page = await fetch_page(session, url.rstrip("/") + "/metrics", timeout_s)
     except TimeoutError as error:
         raise ScrapeError(f"no metrics within {timeout_s:g} s") from error
-    except (aiohttp.ClientError, ValueError) as error:
+    except (aiohttp.ClientError, OSError, ValueError) as error:
         raise ScrapeError(f"{type(error).__name__}: {error}") from error
     arrived_s = clock()
-    return read_engine_page(page.decode(errors="replace"), arrived_s)
+    return read_engine_page(page.decode(errors="replace"), arrived_s, model)
 
 
 async def fetch_page(session: aiohttp.ClientSession, url: str, timeout_s: float) -> bytearray:

@@ -1,0 +1,38 @@
+"""One-token requests to the replicas whose gauges are in doubt."""
+
+import asyncio
+from collections.abc import Iterable
+
+from warmfleet.core.replicas import Replica
+from warmfleet.gateway.api import COMPLETIONS
+from warmfleet.gateway.probe import Condition, probe
+from warmfleet.gateway.upstream import Endpoint
+
+# Any other result never reached the engine, and says nothing of it.
+_IS_ANSWERED = {Condition.WORKING: True, Condition.BUSY: False, Condition.BROKEN: False}
+
+
+class Probes:
+    """They run beside the control loop, one a replica at most, and a later tick has the result."""
+
+    def __init__(self, model: str, key: str | None) -> None:
+        self._model, self._key = model, key
+        self._asking: dict[str, asyncio.Task[Condition]] = {}
+
+    def send(self, replicas: Iterable[Replica]) -> None:
+        for replica in replicas:
+            if replica.id not in self._asking:
+                self._asking[replica.id] = asyncio.create_task(self._ask(replica.url))
+
+    def results(self) -> dict[str, bool]:
+        """Whether each was answered, of those that have ended since the last call."""
+        ended = [name for name, task in self._asking.items() if task.done()]
+        found = {name: self._asking.pop(name).result() for name in ended}
+        return {name: _IS_ANSWERED[each] for name, each in found.items() if each in _IS_ANSWERED}
+
+    async def _ask(self, url: str) -> Condition:
+        endpoint = Endpoint(url, self._key)
+        try:
+            return (await probe(endpoint, COMPLETIONS, self._model)).condition
+        finally:
+            endpoint.close()
