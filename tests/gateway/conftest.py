@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 
 from tests.gateway.engines import Engine
 from tests.settings import settings_of
-from warmfleet.gateway import server
+from warmfleet.gateway import ejection, probe, server
 from warmfleet.gateway.link import Assignment, ReadyReplica
 
 
@@ -27,11 +27,15 @@ class Rig:
         self.engines = []
         self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
 
-    async def start(self, *scripts, slo=None, gateway=None, model=None, others=(), **allowed):
+    async def start(
+        self, *scripts, slo=None, gateway=None, model=None, others=(), tick="15s", **allowed
+    ):
         """`gateway` and `model` are their sections of fleet.yaml. `allowed` is of each replica."""
         usual = {"slo": slo or {"ttft": "30s"}, "replicas": {"max": 9}}
         models = {"smol": usual | (model or {})} | dict.fromkeys(others, usual)
-        self.settings = settings_of(self.folder, {"gateway": gateway or {}, "models": models})
+        self.settings = settings_of(
+            self.folder, {"gateway": gateway or {}, "models": models, "tick": tick}
+        )
         self.gateway = server.Gateway(self.settings)
         self.pool = self.gateway.pools["smol", "default"]
         self.allowance = replace(self.pool.dispatcher.allowance, **{"ramp_s": 0.0} | allowed)
@@ -47,11 +51,12 @@ class Rig:
         self.engines.append(engine)
         return engine
 
-    def route_to(self, pool=None, /, *, ready_in_s=600.0, **urls):
+    def route_to(self, pool=None, /, *, ready_in_s=600.0, told=None, **urls):
+        """`told` has further fields of the assignment."""
         pool = pool or self.pool
         replicas = tuple(ReadyReplica(name, url) for name, url in urls.items())
         assigned = {"allowance": self.allowance, "weight": pool.weight, "ready_in_s": ready_in_s}
-        pool.assign(Assignment(replicas=replicas, **assigned))
+        pool.assign(Assignment(replicas=replicas, **assigned, **told or {}))
 
     def post(self, route="/v1/chat/completions", headers=None, **fields):
         return self.http.post(self.url + route, json={"model": "smol"} | fields, headers=headers)
@@ -97,6 +102,13 @@ async def rig(monkeypatch, caplog, tmp_path):
     for engine in rig.engines:
         await engine.stop()
     assert [one for one in caplog.get_records("call") if one.levelname == "ERROR"] == []
+
+
+@pytest.fixture
+def quick_probes(monkeypatch):
+    monkeypatch.setattr(ejection, "FIRST_REST_S", 0.02)
+    monkeypatch.setattr(probe, "PROBE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(ejection, "SILENT_STREAM_S", 0.05)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,20 +44,45 @@ def whole(content, status=200, extra_lines=b""):
     return head % (status, len(body), extra_lines) + body
 
 
-ANSWER = whole({"choices": [{"finish_reason": "stop"}], "usage": usage(40, 9)})
+def answer(**fields):
+    return whole({"choices": [{"finish_reason": "stop"}]} | fields)
+
+
+def stream(*events):
+    return [STREAM_HEAD, *map(chunk, events), END]
+
+
+ANSWER = answer(usage=usage(40, 9))
+
+
+def captured(engine, name):
+    """The head and the body of a recorded reply. Some recordings start with their request."""
+    text = (CAPTURES / engine / f"{name}.txt").read_bytes()
+    text = text if text.startswith(b"HTTP") else text.split(b"\n\n", 1)[1]
+    head, body = re.split(rb"\r?\n\r?\n", text, maxsplit=1)
+    head = re.sub(rb"^HTTP(/1.1)?", b"HTTP/1.1", head)
+    return b"\r\n".join(head.splitlines()) + b"\r\n\r\n", body
 
 
 def captured_body(engine, name):
-    return (CAPTURES / engine / f"{name}.txt").read_bytes().split(b"\n\n", 2)[2]
+    return captured(engine, name)[1]
 
 
 def replayed(engine, name):
     """The script of a recorded reply, with a stream's events in a chunk each."""
-    _, head, body = (CAPTURES / engine / f"{name}.txt").read_bytes().split(b"\n\n", 2)
-    head = head.replace(b"HTTP", b"HTTP/1.1", 1).replace(b"\n", b"\r\n") + b"\r\n\r\n"
+    head, body = captured(engine, name)
     if b"chunked" not in head:
         return [head + body, HANG_UP]
     return [head, *[chunk(one + b"\n\n") for one in body.split(b"\n\n") if one], END, HANG_UP]
+
+
+def is_probe(request):
+    fields = json.loads(request.body)
+    return "Hi" in (fields.get("prompt"), fields.get("input")) or b'"content":"Hi"' in request.body
+
+
+def real(engine):
+    return [each for each in engine.requests if not is_probe(each)]
 
 
 async def until(condition, timeout_s=5):

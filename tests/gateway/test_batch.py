@@ -77,7 +77,7 @@ async def test_each_line_is_answered_retried_or_given_its_cause(rig):
             "broken": [whole({"error": "always"}, 500)],
             "fatal": [HANG_UP],
             "garbled": [whole(b"<html>")],
-            "pretty": [whole(b'{\n "usage": "odd"\n}')],
+            "pretty": [whole(b'{\n "choices": [{}],\n "usage": "odd"\n}')],
         }.get(name, [ANSWER])
 
     [engine] = await rig.start(script, **ROOMY)
@@ -319,7 +319,7 @@ async def test_a_replica_that_fails_fast_does_not_use_up_the_tries_of_every_line
     await rig.start([release, ANSWER], [whole({}, 500)], batch_slots=2)
     async with client_of(rig) as client:
         batch = await submit(client, jsonl(*(line(str(at)) for at in range(6))))
-        await until(lambda: rig.pool.replicas.ejected() == ("b",))
+        await until(lambda: rig.pool.report(0).ejected == ("b",))
         release.set()
         assert (await ended(client, batch)).request_counts.completed == 6
 

@@ -22,7 +22,10 @@ def call(route=CHAT, **fields):
         (BOTH, CHAT, 501, 53.1, "late"),
         (BOTH, CHAT, 1, 3.1, "late"),
         (BOTH, CHAT, None, 500, "met"),
-        (Objective(ttft_s=3), CHAT, 501, 500, "met"),
+        (Objective(ttft_s=3), CHAT, 501, 250, "met"),
+        (Objective(ttft_s=3), CHAT, 2, 20, "late"),
+        (Objective(ttft_s=3, latency_s=60), CHAT, 2, 20, "late"),
+        (Objective(latency_s=60), CHAT, 2, 20, "met"),
         (Objective(ttft_s=3, latency_s=60), CHAT, 501, 61, "late"),
         (BOTH, EMBEDDINGS, 0, 2.9, "met"),
         (BOTH, EMBEDDINGS, None, 3.1, "late"),
@@ -72,5 +75,6 @@ def test_leaving_is_a_miss_only_once_the_objective_is_out_of_reach(
     fields, first_token_s, elapsed_s, missed
 ):
     ledger = Ledger(BOTH)
-    ledger.record(ledger.judge_abandoned(call(**fields), first_token_s, elapsed_s), call(), None)
+    reply = Reply(first_token_s=first_token_s)
+    ledger.record(ledger.judge_abandoned(call(**fields), reply, elapsed_s), call(), None)
     assert (ledger.sample(0).met, ledger.sample(0).missed) == (0, missed)

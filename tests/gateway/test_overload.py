@@ -14,6 +14,7 @@ from tests.gateway.engines import (
     STREAM_HEAD,
     TOKEN,
     WAIT_FOR_HANG_UP,
+    answer,
     chunk,
     until,
     usage,
@@ -135,7 +136,7 @@ async def test_a_full_queue_gives_a_low_classs_place_to_a_higher_one(rig):
 async def test_answers_are_capped_only_under_pressure(rig, written, outcome):
     def script(request):
         tokens = written if b"max_tokens" in request.body else 100
-        return [whole({"usage": usage(10, tokens)})]
+        return [answer(usage=usage(10, tokens))]
 
     classes = {"default": {"degrade": {"max_tokens": 5}}}
     timed = {"max_sequences": 1, "per_sequence_s": 0.1, "output_tokens": 100}
@@ -205,7 +206,7 @@ async def test_overflow_has_its_own_key_name_and_price_and_learns_nothing_else(r
 
 async def test_requests_in_flight_cannot_pass_the_spend_cap_together(rig):
     go_on = asyncio.Event()
-    [hosted] = await overloaded(rig, [go_on, whole({"usage": usage(1, 100)})], money=700)
+    [hosted] = await overloaded(rig, [go_on, answer(usage=usage(1, 100))], money=700)
     tasks = [asyncio.create_task(rig.ask(max_tokens=100)) for _ in range(10)]
     await until(lambda: rig.outcomes.get("shed") == 7)
     go_on.set()
@@ -260,7 +261,7 @@ async def test_a_marked_retry_is_demand_unless_an_earlier_try_was(rig):
 
 async def test_a_tenant_over_its_rate_is_told_when_to_return_and_is_not_demand(rig):
     tenants = tenant("ann", tokens_per_minute=600) | tenant("bob")
-    await rig.start([whole({"usage": usage(100, 300)})], gateway={"tenants": tenants})
+    await rig.start([answer(usage=usage(100, 300))], gateway={"tenants": tenants})
     statuses = [(await rig.ask(headers=key_of("ann"), max_tokens=1))[0] for _ in range(2)]
     async with rig.post(headers=key_of("ann") | {"X-Stainless-Retry-Count": "1"}) as limited:
         assert (await limited.json())["error"]["code"] == "rate_limit_exceeded"

@@ -20,10 +20,11 @@ from tests.gateway.engines import (
     STREAM_HEAD,
     TOKEN,
     WAIT_FOR_HANG_UP,
+    answer,
     chunk,
     delta,
     event,
-    replayed,
+    real,
     until,
     whole,
 )
@@ -75,7 +76,7 @@ async def test_s19_counts_return_to_zero_however_requests_end(rig, monkeypatch):
     def script(request):
         fields = json.loads(request.body)
         if "id" not in fields:  # a probe
-            return [whole({}), HANG_UP]
+            return [ANSWER, HANG_UP]
         reached[fields["id"]].set()
         return scripts[fields["way"]]
 
@@ -148,11 +149,11 @@ async def test_s22_a_stream_without_a_finish_ends_in_an_error_and_is_not_retried
     _, body = await rig.ask(stream=True)
     assert error_code_after(TOKEN * 5, body) == "replica_failed"
     assert (rig.outcomes, rig.sample.missed) == ({"failed": 1}, 1)
-    assert sum(len(engine.requests) for engine in engines) == 1
+    assert sum(len(real(engine)) for engine in engines) == 1
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-async def test_a_stalled_stream_ends_in_an_error(rig, engine, monkeypatch):
+async def test_a_stalled_stream_ends_in_an_error(rig, engine, monkeypatch, quick_probes):
     monkeypatch.setattr(exchange, "STALL_TIMEOUT_S", 0.05)
     sent = (CAPTURES / engine / "sigterm-stream.txt").read_bytes()
     [stalled] = await rig.start([STREAM_HEAD, chunk(sent), WAIT_FOR_HANG_UP])
@@ -213,14 +214,14 @@ async def test_an_endless_event_is_cut(rig, monkeypatch):
 @pytest.mark.parametrize(
     "script",
     [
-        [b"HTTP/1.1 103 Early Hints\r\nLink: x\r\n\r\n", 0.01, whole(b"{}")],
-        [b"HTTP/1.0 200 OK\r\n\r\n{", 0.01, b"}", HANG_UP],
-        [whole(b"{}") + whole(b"[]")],
+        [b"HTTP/1.1 103 Early Hints\r\nLink: x\r\n\r\n", 0.01, whole(b'{"data":[]}')],
+        [b"HTTP/1.0 200 OK\r\n\r\n{", 0.01, b'"data":[]}', HANG_UP],
+        [whole(b'{"data":[]}') + whole(b"[]")],
     ],
 )
 async def test_unusual_framing_yields_the_one_right_reply(rig, script):
     await rig.start(script)
-    assert [await rig.ask() for _ in range(2)] == [(200, b"{}")] * 2
+    assert [await rig.ask() for _ in range(2)] == [(200, b'{"data":[]}')] * 2
 
 
 async def test_dead_replicas_cost_no_request_and_stop_attracting_them(rig, refusing_url):
@@ -233,14 +234,7 @@ async def test_dead_replicas_cost_no_request_and_stop_attracting_them(rig, refus
 async def test_retries_are_bounded(rig):
     engines = await rig.start(*[[HANG_UP]] * 5)
     assert (await rig.ask())[0] == 503
-    assert sorted(len(engine.requests) for engine in engines) == [0, 0, 1, 1, 1]
-
-
-async def test_a_replica_rests_after_three_errors_in_a_row_and_not_after_one(rig):
-    failing, _ = await rig.start(replayed("llama.cpp-9222", "error-bad_json"), [ANSWER])
-    for _ in range(20):
-        await rig.ask()
-    assert 3 <= len(failing.requests) <= 4
+    assert sorted(len(real(engine)) for engine in engines) == [0, 0, 1, 1, 1]
 
 
 async def test_idle_connections_are_reused_few_and_short_lived(rig, monkeypatch):
@@ -282,7 +276,7 @@ async def test_a_slow_reader_holds_the_engine_back_and_is_not_the_fleets_delay(r
 
 @pytest.mark.parametrize("tokens", [-1000, 2**32, 10**400])
 async def test_an_impossible_usage_counts_as_none(rig, tokens):
-    await rig.start([whole({"usage": {"prompt_tokens": 1, "completion_tokens": tokens}})])
+    await rig.start([answer(usage={"prompt_tokens": 1, "completion_tokens": tokens})])
     assert (await rig.ask())[0] == 200
     assert (rig.outcomes, rig.in_flight) == ({"met": 1}, {"a": 0})
     assert rig.sample.output_lengths.count == 0

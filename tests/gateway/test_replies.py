@@ -42,15 +42,15 @@ def test_s23_holds_for_the_responses_api():
 
 def test_a_chunk_with_only_a_role_shows_that_the_prompt_has_been_read():
     before = [b": ping\n\n", event({"choices": []})]
-    assert not read([*before, event({"error": {"message": "no"}})])[1].has_begun
+    assert read([*before, event({"error": {"message": "no"}})])[1].begun_s is None
     _, reply = read([*before, delta(role="assistant"), *before])
-    assert (reply.has_begun, reply.first_token_s) == (True, None)
+    assert (reply.begun_s, reply.first_token_s) == (1.0, None)
 
 
 def test_a_response_has_begun_with_its_first_output_item():
     kinds = ["created", "in_progress", "output_item.added"]
     pieces = [event({"type": f"response.{kind}"}) for kind in kinds]
-    assert [read(pieces[:count])[1].has_begun for count in (1, 2, 3)] == [False, False, True]
+    assert [read(pieces[:count])[1].begun_s for count in (1, 2, 3)] == [None, None, 1.0]
 
 
 def test_a_tool_call_is_a_first_token():
@@ -73,7 +73,7 @@ def test_generated_text_cannot_end_a_stream(text):
     pieces = [TOKEN, delta(content=text)]
     passed, reply = read(pieces, hides_usage=True)
     assert passed == b"".join(pieces)
-    assert (reply.finished_s, reply.failed, reply.output_tokens) == (None, False, None)
+    assert (reply.finished_s, reply.error, reply.output_tokens) == (None, None, None)
 
 
 def test_several_choices_finish_with_the_last():

@@ -15,33 +15,19 @@ from tests.gateway.engines import (
     TOKEN,
     WAIT_FOR_HANG_UP,
     chunk,
+    is_probe,
+    real,
     until,
     whole,
 )
-from warmfleet.gateway import probe, replicas, visit
 from warmfleet.gateway.link import Assignment, ReadyReplica
 
 STREAM = [STREAM_HEAD, chunk(TOKEN), chunk(ENDING), END]
 
 
-def is_probe(request):
-    return json.loads(request.body).get("max_tokens") == 1
-
-
-def real(engine):
-    return [each for each in engine.requests if not is_probe(each)]
-
-
-@pytest.fixture
-def quick_probes(monkeypatch):
-    monkeypatch.setattr(replicas, "FIRST_REST_S", 0.02)
-    monkeypatch.setattr(probe, "PROBE_TIMEOUT_S", 0.2)
-    monkeypatch.setattr(visit, "SILENT_STREAM_S", 0.05)
-
-
 @pytest.mark.parametrize("affinity", [True, False])
 async def test_a_conversation_returns_to_its_replica(rig, affinity):
-    engines = await rig.start(*[[whole({})]] * 3, model={"prefix_affinity": affinity})
+    engines = await rig.start(*[[ANSWER]] * 3, model={"prefix_affinity": affinity})
     messages = []
     for turn in range(6):
         messages.append({"role": "user", "content": f"turn {turn} " * 400})
@@ -79,11 +65,12 @@ async def test_a_failing_replica_gets_only_probes_until_it_answers_one(rig, quic
     failing, _ = await rig.start([whole({}, 500)], [ANSWER])
     statuses = [(await rig.ask())[0] for _ in range(20)]
     await until(lambda: len(failing.requests) >= 5)
-    assert (statuses.count(500), len(real(failing)), rig.metric("ejected_replicas")) == (3, 3, 1)
+    failures = len(real(failing))
+    assert statuses.count(500) == failures <= 2 and rig.metric("ejected_replicas") == 1
     failing.script = [ANSWER]
     await until(lambda: not rig.metric("ejected_replicas"))
     await asyncio.gather(rig.ask(), rig.ask())
-    assert len(real(failing)) == 4
+    assert len(real(failing)) == failures + 1
 
 
 async def test_the_last_replica_is_used_even_if_it_was_ejected(rig):

@@ -126,7 +126,7 @@ async def test_unknown_fields_pass_untouched(rig):
 
 async def test_hop_by_hop_headers_stop_at_the_gateway(rig):
     lines = b"Connection: X-Hop\r\nX-Hop: 1\r\nKeep-Alive: timeout=5\r\nX-Request-Id: 7\r\n"
-    [engine] = await rig.start([whole({}, extra_lines=lines)])
+    [engine] = await rig.start([whole({"data": []}, extra_lines=lines)])
     hops = {"Connection": "keep-alive, X-Hop", "X-Hop": "1", "TE": "x", "Proxy-Authorization": "x"}
     async with rig.post(headers=hops | {"Traceparent": "t"}) as response:
         assert response.headers["X-Request-Id"] == "7"

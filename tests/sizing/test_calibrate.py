@@ -7,6 +7,7 @@ import pytest
 from tests.engines import LLAMA_8B, true_capacity
 from tests.sizing.measured import held_out_errors, later_latencies_s, sweeps
 from warmfleet.config.load import load_profile
+from warmfleet.config.profile import profile_text
 from warmfleet.core.objective import Objective
 from warmfleet.core.profile import Profile
 from warmfleet.emulator.replica import EmulatedReplica
@@ -58,6 +59,19 @@ def test_a_sequence_limit_is_found_from_the_queue_behind_it():
     assert "max_sequences" not in found.assumed_limits
     assert found.profile.work_s(1024, 256) == pytest.approx(truth.work_s(1024, 256), rel=0.05)
     assert {"max_sequences", "kv_tokens"} <= set(calibrate(runs, {}).assumed_limits)
+
+
+@pytest.mark.parametrize("told", [3, 1], ids=["told of it", "not told"])
+def test_a_speculating_engine_is_fitted_and_written_whole(told, tmp_path):
+    truth, objective = replace(LLAMA_8B, tokens_per_step=3), Objective(1, 0.01)
+    loads = [Load(at_rate(CHAT, rate, 300)) for rate in (1, 8, 16)]
+    timings = [simulate(truth, load) for load in loads]
+    runs = [Run("", load, each.means(), each) for load, each in zip(loads, timings, strict=True)]
+    found = calibrate(runs, {"max_batch_tokens": truth.max_batch_tokens}, told).profile
+    (path := tmp_path / "fitted.yaml").write_text(profile_text(found, []))
+    assert (written := load_profile(path)).tokens_per_step == told
+    expected = capacity_rate(truth, CHAT, objective)
+    assert capacity_rate(written, CHAT, objective) == pytest.approx(expected, rel=0.15)
 
 
 def test_the_simulated_test_keeps_the_times_of_the_plain_engine():

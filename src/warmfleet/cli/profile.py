@@ -6,6 +6,7 @@ import typer
 from warmfleet.cli import sizing
 from warmfleet.cli.options import AsJson
 from warmfleet.cli.output import print_fields, print_json, print_paragraphs, say
+from warmfleet.core.profile import MOST_TOKENS_PER_STEP
 from warmfleet.errors import InputError
 
 app = typer.Typer(
@@ -22,6 +23,10 @@ def import_(
     max_sequences: sizing.MaxSequences = None,
     max_batch_tokens: sizing.MaxBatchTokens = None,
     kv_tokens: sizing.KvTokens = None,
+    tokens_per_step: Annotated[
+        float,
+        typer.Option(min=1, max=MOST_TOKENS_PER_STEP, help="The mean, with speculative decoding."),
+    ] = 1.0,
     machine: sizing.RanOn = None,
     as_json: AsJson = False,
 ) -> None:
@@ -35,9 +40,8 @@ def import_(
     check_replaceable(out)
     imported = import_runs(files)
     say(f"Fitting to {len(imported.runs)} runs.")
-    fitted = calibrate(
-        imported.runs, sizing.limits_from(max_sequences, max_batch_tokens, kv_tokens)
-    )
+    limits = sizing.limits_from(max_sequences, max_batch_tokens, kv_tokens)
+    fitted = calibrate(imported.runs, limits, tokens_per_step)
     remark = f"Fitted to {len(imported.runs)} imported runs."
     write_text(out, fitted_text(fitted, [remark], imported.model, machine))
     notes = imported.notes + [

@@ -100,8 +100,19 @@ class PoolTraffic:
 
     def problems(self, now_s: float) -> list[str]:
         """Sentences for the operator."""
-        ejected = ", ".join(self.ejected(now_s))
-        return [f"Ejected by a gateway for failing or stalling: {ejected}."] if ejected else []
+        reports = [source.report for source in self._live(now_s)]
+        causes = {name: each.ejection_causes.get(name) for each in reports for name in each.ejected}
+        found = [
+            f"Ejected by a gateway: {name}, since {cause or 'it failed or stalled'}."
+            for name, cause in sorted(causes.items())
+        ]
+        if any(report.holds_streams_back for report in reports):
+            found.append(
+                "The engine is buffering streams, as some tool-call and reasoning parsers do. "
+                "Clients wait longer than the objective for a first token, and more replicas would "
+                "not help, so these answers are judged as if they were not streamed."
+            )
+        return found
 
     def _live(self, now_s: float) -> list[_Source]:
         heard = (each for each in self._sources.values() if now_s - each.heard_s <= SILENT_AFTER_S)

@@ -40,7 +40,7 @@ class Allowance(Profile):
 
     @property
     def is_timed(self) -> bool:
-        return self.coefficients_s != _UNTIMED_S
+        return self.step_terms_s != _UNTIMED_S
 
 
 def allowance_for(
@@ -48,7 +48,11 @@ def allowance_for(
 ) -> Allowance:
     """`limits` are a profile's three. Until steps have been timed, only they hold requests back."""
     timed = capacity.profile if capacity else pool.profile
-    profile = Profile(*(timed.coefficients_s if timed else _UNTIMED_S), *limits)
+    profile = Profile(
+        *(timed.step_terms_s if timed else _UNTIMED_S),
+        *limits,
+        tokens_per_step=timed.tokens_per_step if timed else 1.0,
+    )
     allowance = Allowance(
         *astuple(profile),
         deadline_s=pool.objective.first_token_s,
@@ -80,11 +84,14 @@ def _paced(allowance: Allowance, capacity: Capacity, replicas: int) -> Allowance
     pace_s = min(objective.tpot_s, objective.latency_s / long_tokens)
     # The gateway must never shed a load that the autoscaler counts on a replica to carry.
     counted_on_s = base_s / (1 - capacity.load(replicas))
-    step_limit_s = max(_PACE_USED * pace_s, _ABOVE_CAPACITY * counted_on_s)
+    step_limit_s = max(
+        _PACE_USED * pace_s * allowance.tokens_per_step, _ABOVE_CAPACITY * counted_on_s
+    )
     work_per_s = min(allowance.work_per_s, 1 - base_s / step_limit_s)
 
     spare_s = (1 - _PACE_USED) * pace_s * _quantile(outputs, _SHORT_ANSWERS)
-    writing_s = min(long_tokens * base_s / (1 - work_per_s), _PACE_USED * objective.latency_s)
+    long_steps = long_tokens / allowance.tokens_per_step
+    writing_s = min(long_steps * base_s / (1 - work_per_s), _PACE_USED * objective.latency_s)
     deadline_s = min(objective.ttft_s, objective.latency_s - writing_s)
     return replace(
         allowance,

@@ -4,9 +4,10 @@
 inside the objective up to a much higher load than the last percent of requests does, so this
 estimates the share that misses, in three parts:
 
-1. How crowded a replica is. With n requests running, one ends every `O x step(n) / n` seconds,
-   which makes the number in flight a birth-death chain. Routing to the least loaded replica
-   pools the chain over the fleet, so a large fleet carries more per replica than a small one.
+1. How crowded a replica is. With n requests running, one ends every `S x step(n) / n` seconds,
+   where an answer takes S steps. This makes the number in flight a birth-death chain. Routing to
+   the least loaded replica pools the chain over the fleet, so a large fleet carries more per
+   replica than a small one.
 2. Whether a request that meets that crowd misses: it may wait for a slot, and its steps carry a
    random number of other requests' prompts, which short answers cannot average out.
 3. Whether its prompt waits too long behind others for the steps' token budget: an M/G/1 queue.
@@ -58,6 +59,7 @@ class Capacity:
         self.mix, self.objective, self.load_limit = mix, objective, load_limit
         self.work_s = float(mix.tokens @ self.profile.coefficients_s[1:])  # of a mean request
         self._prompts = mix.prompts.tokens * mix.uncached_share
+        self.answer_steps = mix.outputs.mean / profile.tokens_per_step  # of a mean request
         self._slots = self._most_running()
         self.saturation_load = float(self.load_with(self._slots))
         self._loads: dict[int, float] = {}
@@ -81,8 +83,8 @@ class Capacity:
     def cliff_load(self, trust: float = 1.0) -> float:
         """The load beyond which most requests miss or, if they always do, pile up."""
         goal = self.objective
-        pace_s = min(goal.tpot_s, goal.latency_s / self.mix.outputs.mean)
-        paced_load = 1 - self.profile.base_s / pace_s if self.is_attainable else 1.0
+        step_s = min(goal.tpot_s * self.profile.tokens_per_step, goal.latency_s / self.answer_steps)
+        paced_load = 1 - self.profile.base_s / step_s if self.is_attainable else 1.0
         load = min(self.saturation_load, paced_load) * min(trust, 1)
         return min(_PAST_SATURATION * load, self.load_limit)
 
@@ -105,7 +107,7 @@ class Capacity:
     def load_with(self, running: float | Floats) -> float | Floats:
         """The load that keeps this many requests running."""
         work_s = running * self.work_s
-        return work_s / (work_s + self.mix.outputs.mean * self.profile.base_s)
+        return work_s / (work_s + self.answer_steps * self.profile.base_s)
 
     def _unlimited_load(self, pooled: int) -> float:
         if pooled not in self._loads:
@@ -123,7 +125,8 @@ class Capacity:
         """The share of requests that miss on an idle replica."""
         goal, gaps = self.objective, output_tokens - 1
         ttft_s = self._lone_ttft_s(prompt_tokens)
-        tpot_s = self._decode_step_s(1, prompt_tokens[:, None] + gaps / 2) * (gaps > 0)
+        steps_per_gap = self._decode_steps(gaps) / np.maximum(gaps, 1e-9)
+        tpot_s = self._decode_step_s(1, prompt_tokens[:, None] + gaps / 2) * steps_per_gap
         is_late = (ttft_s > goal.ttft_s) | (tpot_s > goal.tpot_s)
         is_late |= ttft_s + gaps * tpot_s > goal.latency_s
         is_too_long = prompt_tokens[:, None] + output_tokens > self.profile.kv_tokens
@@ -159,12 +162,19 @@ class Capacity:
     def _most_running(self) -> float:
         """The least of what the sequence limit, the KV cache and the token budget allow."""
         prompt_tokens, output_tokens, _ = self.mix.tokens
-        by_budget = self.profile.max_batch_tokens * output_tokens / (prompt_tokens + output_tokens)
+        by_budget = (
+            self.profile.max_batch_tokens * self.answer_steps / (prompt_tokens + output_tokens)
+        )
         by_cache = self.profile.kv_tokens / self.mix.context_tokens
         # Requests of uneven length sometimes fill the cache with fewer than that.
         spread = math.sqrt(max(self.mix.prompts.mean_square - self.mix.prompts.mean**2, 0))
         by_cache -= 0.5 + 0.4 * spread / self.mix.context_tokens * math.sqrt(by_cache)
         return float(max(min(self.profile.max_sequences, by_cache, by_budget, _MOST_RUNNING), 1))
+
+    def _decode_steps(self, tokens: Floats) -> Floats:
+        """For so many tokens after the first. The last step counts whole, however few it gives."""
+        each = self.profile.tokens_per_step
+        return (tokens + (each - 1) / 2 * (tokens >= 1)) / each
 
     def _decode_step_s(self, running: float | Floats, context_tokens: float | Floats) -> Floats:
         each_s = self.profile.per_sequence_s + self.profile.per_context_token_s * context_tokens
@@ -182,31 +192,33 @@ class Capacity:
         # Axes from here on: crowd, prompt length, output length.
         beside, waits_s = beside[:, None, None], waits_s[:, None, None]
         gaps = np.maximum(outputs.tokens - 1, 1e-9)
+        steps = self._decode_steps(gaps)
         ttft_s = waits_s + self._lone_ttft_s(prompts.tokens)
         allowed_s = gaps * goal.tpot_s
         if goal.latency_s < math.inf:
             allowed_s = np.minimum(allowed_s, goal.latency_s - ttft_s)
-        spare_s = allowed_s - gaps * self._decode_step_s(beside + 1, self.mix.context_tokens)
+        spare_s = allowed_s - steps * self._decode_step_s(beside + 1, self.mix.context_tokens)
 
         # The prompts that join its steps are a Poisson sum, close to a gamma distribution.
         token_s = self.profile.per_prompt_token_s * self.mix.uncached_share
-        joining = beside * gaps / outputs.mean * prompts.mean**2 / prompts.mean_square
+        joining = beside * steps / self.answer_steps * prompts.mean**2 / prompts.mean_square
         scale_s = token_s * prompts.mean_square / prompts.mean + 1e-12
         # With no other replica to turn to, a long step gathers more prompts for the next one.
         prefilling = self.load_with(beside + 1) * token_s * prompts.mean / self.work_s
         bunching = 1 + prefilling / (1 - prefilling) * _BUNCHING / pooled
         shape, scale = joining / bunching + 1e-12, scale_s * bunching
         is_slowed = gammaincc(shape, np.maximum(spare_s, 0) / scale)
-        fullest_s = gaps * self.profile.per_prompt_token_s * self.profile.max_batch_tokens
+        fullest_s = steps * self.profile.per_prompt_token_s * self.profile.max_batch_tokens
         misses = np.where(ttft_s > goal.ttft_s, 1, is_slowed * (spare_s < fullest_s))
         return crowds, misses @ outputs.shares @ prompts.shares
 
     def _prompt_queue_misses(self, load: float, pooled: int, none_idle: float) -> float:
         profile, prompts = self.profile, self.mix.prompts
         rate = load / self.work_s
-        running = min(rate * self.mix.outputs.mean * profile.base_s / (1 - load), self._slots)
+        running = min(rate * self.answer_steps * profile.base_s / (1 - load), self._slots)
         step_s = float(self._decode_step_s(running, self.mix.context_tokens))
-        token_s = profile.per_prompt_token_s + step_s / max(profile.max_batch_tokens - running, 1)
+        spare_tokens = max(profile.max_batch_tokens - running * profile.tokens_per_step, 1)
+        token_s = profile.per_prompt_token_s + step_s / spare_tokens
         busy = rate * token_s * prompts.mean * self.mix.uncached_share
         if busy >= 1:
             return 1.0
@@ -216,6 +228,6 @@ class Capacity:
         spare_s = limit_s - self._prompts * token_s - step_s - residual_s / 2 * busy
         in_time_alone = self._prompts * profile.per_prompt_token_s < limit_s
         # While any replica is idle the request goes there, and finds no prompt ahead of it.
-        in_use = 1 - (1 - load) ** (1 + self.mix.outputs.mean * profile.base_s / self.work_s)
+        in_use = 1 - (1 - load) ** (1 + self.answer_steps * profile.base_s / self.work_s)
         waits = busy * min(none_idle / in_use, 1) * np.exp(-np.maximum(spare_s, 0) / mean_wait_s)
         return float(prompts.shares @ (waits * in_time_alone))

@@ -26,8 +26,10 @@ from warmfleet.core.readings import (
     PROMPT_LENGTHS,
     RUNNING,
     STEPS,
+    TTFT,
     Floats,
 )
+from warmfleet.core.speculation import Speculation
 
 # A window must be long against a step, since a prompt is counted only once it is done.
 _WINDOW_S, _WINDOW_STEPS = 10.0, 300
@@ -35,6 +37,7 @@ _SETTLED_WINDOWS, _SETTLED_LENGTH = 100, 4  # once there are so many, they are s
 _REFIT_TICKS = 60
 _RETRY_LIMIT_TICKS = 40
 _MIX_SHIFT = 0.15
+_SPECULATION_SHIFT = 0.03
 _UNTIMED_BATCH_SLOTS = 3
 BEYOND_SEEN = 2.0  # without a prior, trust the fit up to this multiple of the load seen
 
@@ -48,6 +51,7 @@ class EngineKnowledge:
     limits: EngineLimits = field(default_factory=EngineLimits)
     # The hardest that a replica has worked, in tokens a second as in `Mix.tokens`.
     busiest: Floats = field(default_factory=lambda: np.zeros(3))
+    speculation: Speculation = field(default_factory=Speculation)
 
 
 class Estimator:
@@ -110,7 +114,8 @@ class Estimator:
         prompt_tokens = lengths.prompts.mean * lengths.uncached_share
         most_running = max(known.limits.plateau, 1)
         _, batch_tokens, _ = known.limits.as_profile_limits(self._pool.profile)
-        sizes = prompt_tokens, context_tokens, batch_tokens
+        known.speculation.observe(change, change[:, engines.layout.spans[TTFT]][:, -2])
+        sizes = prompt_tokens, context_tokens, batch_tokens, self._tokens_per_step
         finished_prompts = change[:, engines.layout.spans[PROMPT_LENGTHS]][:, -1]
         finished_prompts = finished_prompts * lengths.uncached_share
         window = Window(change, fewest, finished_prompts, most_running, *sizes)
@@ -126,7 +131,11 @@ class Estimator:
     def _load_of(self, tokens_per_s: Floats) -> float:
         if not self.capacity:
             return float(tokens_per_s[1])
-        return self.capacity.profile.step_s(*tokens_per_s.tolist()) - self.capacity.profile.base_s
+        return float(tokens_per_s @ self.capacity.profile.coefficients_s[1:])
+
+    @property
+    def _tokens_per_step(self) -> float:
+        return self._known.speculation.tokens_per_step(self._pool.profile)
 
     def _is_outdated(self) -> bool:
         known = self._known
@@ -139,7 +148,12 @@ class Estimator:
             or abs(math.log(known.lengths.prompts.mean / prompt_tokens)) > _MIX_SHIFT
             or abs(math.log(known.lengths.outputs.mean / output_tokens)) > _MIX_SHIFT
             or (self.capacity is not None and self._is_needlessly_cautious(self.capacity))
+            or (self.capacity is not None and self._has_speculation_changed(self.capacity))
         )
+
+    def _has_speculation_changed(self, capacity: Capacity) -> bool:
+        shift = abs(math.log(self._tokens_per_step / capacity.profile.tokens_per_step))
+        return self._known.steps.is_ready and shift > _SPECULATION_SHIFT
 
     def _is_needlessly_cautious(self, capacity: Capacity) -> bool:
         limit = capacity.load_limit
@@ -157,15 +171,20 @@ class Estimator:
         self._fitted_on = (known.steps.windows, known.limits.max_sequences, *means)
 
         if known.steps.is_ready:
-            fitted, self.work_error = known.steps.solve(prior, mix.tokens)
-            coefficients: tuple[float, float, float, float] = tuple(fitted.tolist())
-        elif prior:
-            coefficients = prior.coefficients_s
+            tokens_per_step = self._tokens_per_step
+            carried = mix.tokens / [1, tokens_per_step, tokens_per_step]
+            fitted, self.work_error = known.steps.solve(
+                prior, carried, may_speculate_otherwise=not known.speculation.confirms(prior)
+            )
+            terms_s: tuple[float, float, float, float] = tuple(fitted.tolist())
+        elif prior:  # its terms hold only with its own tokens a step
+            terms_s, tokens_per_step = prior.step_terms_s, prior.tokens_per_step
         else:
             return
         overhead_s = prior.overhead_s if prior else 0.0  # an engine cannot see it
-        profile = Profile(*coefficients, *known.limits.as_profile_limits(prior), overhead_s)
-        seen_load = float(known.busiest @ coefficients[1:])
+        limits = known.limits.as_profile_limits(prior)
+        profile = Profile(*terms_s, *limits, overhead_s, tokens_per_step)
+        seen_load = float(known.busiest @ profile.coefficients_s[1:])
         load_limit = BEYOND_SEEN * seen_load if seen_load and not prior else 1.0
         was_attainable = not self.capacity or self.capacity.is_attainable
         self.capacity = Capacity(

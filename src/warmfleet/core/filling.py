@@ -66,8 +66,6 @@ def note_ended(allowance: Allowance, load: Load, ticket: Ticket, now_s: float) -
 
 def note_cancelled(allowance: Allowance, load: Load, ticket: Ticket, now_s: float) -> None:
     note_ended(allowance, load, ticket, now_s)
-    unread_s = allowance.per_prompt_token_s * ticket.prompt_tokens - (now_s - ticket.sent_s)
-    load.debt_s = max(load.debt_s - max(unread_s, 0) / load.share, 0)
     load.booked_until_s = now_s + _REST_S
 
 

@@ -48,6 +48,7 @@ class Load:
     context_tokens: int = 0
     shared_tokens: int = 0  # of those, prefixes that a running request already held
     unread_tokens: int = 0
+    is_buffering: bool = False  # it holds streams back, so a silent one may well have been read
     debt_s: float = 0.0
     debt_at_s: float = 0.0
     batch_sequences: int = 0  # of `sequences`
@@ -129,15 +130,25 @@ def room_at_s(
     slots = min(load.slots, allowance.max_sequences)
     if load.sequences == 0:
         return -math.inf if slots else math.inf
-    most_unread_tokens = load.share * _UNREAD_STEPS * allowance.max_batch_tokens
-    is_behind = load.unread_tokens - cached_tokens >= most_unread_tokens
-    if is_behind or is_crowded(allowance, load, ticket, shared_tokens):
+    if is_behind(allowance, load, cached_tokens) or is_crowded(
+        allowance, load, ticket, shared_tokens
+    ):
         return math.inf
     opened = ((load.sequences + 1) / slots - _FIRST_SLOTS) / (1 - _FIRST_SLOTS)
     saved_s = allowance.per_prompt_token_s * cached_tokens / load.share
     burst_s = allowance.burst_s * (1 - _KEPT_FROM_A_FLOOD * ticket.pressure)
     paid_s = (load.debt_s - burst_s - saved_s) / _reading_share(allowance, load)
     return max(load.ready_s + opened * allowance.ramp_s, load.debt_at_s + paid_s)
+
+
+def most_unread_tokens(allowance: Allowance, load: Load) -> float:
+    return load.share * _UNREAD_STEPS * allowance.max_batch_tokens
+
+
+def is_behind(allowance: Allowance, load: Load, cached_tokens: int) -> bool:
+    """Whether it must read more of the prompts that it has before it is sent another."""
+    backlog_tokens = load.unread_tokens - cached_tokens
+    return backlog_tokens >= most_unread_tokens(allowance, load) and not load.is_buffering
 
 
 def is_crowded(allowance: Allowance, load: Load, ticket: Ticket, shared_tokens: int) -> bool:
@@ -171,6 +182,7 @@ def note_sent(
     _pay_debt(allowance, load, now_s)
     prompt_tokens = ticket.prompt_tokens - cached_tokens
     ticket.sent_s, ticket.shared_tokens = now_s, shared_tokens
+    ticket.prefill_tokens = prompt_tokens
     ticket.unread_tokens = prompt_tokens if ticket.is_streamed else 0
     load.debt_s += allowance.per_prompt_token_s * prompt_tokens / load.share
     load.sequences += ticket.sequences
@@ -194,6 +206,9 @@ def note_first_token(allowance: Allowance, load: Load, ticket: Ticket, now_s: fl
 def note_ended(allowance: Allowance, load: Load, ticket: Ticket, now_s: float) -> None:
     note_first_token(allowance, load, ticket, now_s)
     _pay_debt(allowance, load, now_s)
+    if not ticket.is_streamed:  # refused or cancelled, it may end before its prompt could be read
+        unread_s = allowance.per_prompt_token_s * ticket.prefill_tokens - (now_s - ticket.sent_s)
+        load.debt_s = max(load.debt_s - max(unread_s, 0) / load.share, 0)
     load.sequences -= ticket.sequences
     load.context_tokens -= ticket.context_tokens
     load.shared_tokens -= ticket.shared_tokens

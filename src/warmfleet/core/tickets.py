@@ -27,7 +27,8 @@ class Ticket:
     # Once it is sent.
     sent_s: float = 0.0
     shared_tokens: int = 0
-    unread_tokens: int = 0  # of its prompt, until its first token
+    prefill_tokens: int = 0  # of its prompt, those that are not cached
+    unread_tokens: int = 0  # those, until its first token
 
 
 def price(allowance: Allowance, ticket: Ticket, deadline_s: float, arrived_s: float) -> None:

@@ -10,7 +10,6 @@ from warmfleet.core.units import DAY_S
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 RESPONSES = "/v1/responses"
 MODEL_ROUTES = (CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES)
-NOT_ACCEPTED = (429, 503)  # an engine's own queue limit, or an engine that is still loading
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _LONGEST_RETRY_S = DAY_S
@@ -43,11 +42,6 @@ class ApiError(Exception):
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _ERROR_TYPES.get(self.status, kind)
         return {"message": str(self), "type": kind, "param": None, "code": self.code}
-
-
-def blames_upstream(status: int) -> bool:
-    """501 is a route that no replica of this engine has. A key that fails is the gateway's own."""
-    return status in (401, 403, 408, 429) or (status >= 500 and status != 501)
 
 
 def retry_later(status: int, code: str, message: str, after_s: float) -> ApiError:

@@ -18,7 +18,7 @@ from warmfleet.gateway.prompts import PromptSize, measure
 MAX_NESTING = 64
 MAX_FIELDS = 1000  # at the top level
 
-_NULL = Raw(b"null")
+_NULL, _FALSE, _AUTO = Raw(b"null"), Raw(b"false"), Raw(b'"auto"')
 
 # The fields that limit a route's output. Every engine reads the first.
 _OUTPUT_LIMITS = {
@@ -48,6 +48,8 @@ class Call:
     sequences: int  # that the engine writes; with `best_of`, more than it returns
     max_output_tokens: int | None  # of one choice
     prompt: PromptSize
+    may_truncate: bool = False  # it asks the engine to cut a prompt that is too long
+    may_be_held_back: bool = False  # it has tools, or asks for its reasoning to be hidden
 
     def for_model(self, name: str) -> "Call":
         fields = split_object(self.body)
@@ -103,7 +105,12 @@ def read_call(route: str, body: bytes) -> Call:
     if route in (CHAT, COMPLETIONS):
         choices = prompt.sequences * (_count(fields.get("n")) or 1)
         sequences = max(choices, prompt.sequences * (_count(fields.get("best_of")) or 1))
-    return Call(route, asked.model, body, streamed, hides_usage, choices, sequences, most, prompt)
+    call = Call(route, asked.model, body, streamed, hides_usage, choices, sequences, most, prompt)
+    call.may_truncate = (
+        fields.get("truncate_prompt_tokens", _NULL) != _NULL or fields.get("truncation") == _AUTO
+    )
+    call.may_be_held_back = "tools" in fields or fields.get("include_reasoning") == _FALSE
+    return call
 
 
 def probe_body(route: str, model: str) -> bytes:

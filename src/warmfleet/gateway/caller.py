@@ -11,13 +11,17 @@ from warmfleet.gateway.exchange import Exchange
 from warmfleet.gateway.upstream import Connection, Endpoint
 
 
+class UnheardError(ConnectionError):
+    """The upstream took the request, and closed the connection without a reply."""
+
+
 class Caller:
     def __init__(
         self, request: web.BaseRequest, tenant: Tenant, request_class: RequestClass
     ) -> None:
         self.request, self.tenant, self.request_class = request, tenant, request_class
         self.arrived_s = monotonic()  # once the body is in: a slow upload is not the fleet's delay
-        self.refusal: ApiError | None = None  # the gateway is stopping
+        self.refusal: ApiError | None = None  # the gateway is stopping, or out of files
         self.exchange: Exchange | None = None  # none until an upstream has the request
 
     def cut(self, error: ApiError) -> None:
@@ -32,7 +36,7 @@ class Caller:
         if idle := endpoint.take_idle():
             try:
                 return await self._send_on(idle, message, new_exchange())
-            except ConnectionError:
+            except UnheardError:
                 pass  # a healthy server may close an idle connection just as it is taken
         return await self._send_on(await endpoint.connect(), message, new_exchange())
 
@@ -46,7 +50,7 @@ class Caller:
         response = await exchange.run(connection, message)
         if exchange.unheard:
             self.exchange = None
-            raise ConnectionError("it closed the connection without a reply")
+            raise UnheardError("it closed the connection without a reply")
         return response
 
     @property

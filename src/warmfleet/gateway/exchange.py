@@ -16,14 +16,18 @@ from aiohttp import HttpVersion11, web
 from warmfleet.gateway import headers
 from warmfleet.gateway.api import ApiError
 from warmfleet.gateway.call import Call
-from warmfleet.gateway.replies import EventReader, Reply, read_whole
+from warmfleet.gateway.replies import EventReader, Reply, is_comment, read_whole
 from warmfleet.gateway.upstream import Connection
+from warmfleet.gateway.verdict import Verdict, judge
 
 FIRST_TOKEN_TIMEOUT_S = 300.0
 STALL_TIMEOUT_S = 60.0
 WHOLE_REPLY_TIMEOUT_S = 3600.0
+# A stream's head waits this long for a token, since an error that comes first can be retried.
+HEAD_HOLD_S = 0.1
 MAX_REPLY_BYTES = 256 * 2**20
 MAX_UNSENT_BYTES = 2**16  # where the event loop, too, starts to hold a writer back
+_COMPRESSIONS = b"gzip", b"deflate", b"br", b"zstd"
 _TOKENS_A_LOOK = 16  # at the size of the unsent bytes
 
 
@@ -47,6 +51,7 @@ class Exchange:
 
         self.reply = Reply()
         self.status = 0  # until the replica sends one
+        self.verdict: Verdict | None = None  # stays None if the client leaves before it is known
         self.error: ApiError | None = None  # why the gateway had to end it
         self.unheard = False  # the connection ended before any byte of a reply
         self.is_streaming = False  # until it is, a failure can still have a status of its own
@@ -64,6 +69,8 @@ class Exchange:
         self._client: asyncio.Transport | None = None  # set once that head is sent
         self._chunked = request.version >= HttpVersion11
         self._catching_up: asyncio.Task[None] | None = None
+        self._holding: asyncio.TimerHandle | None = None
+        self._was_overdue = False
         self._changed: asyncio.Future[None]
 
     @property
@@ -85,7 +92,7 @@ class Exchange:
     def used_tokens(self, prompt_tokens: int, output_tokens: float) -> tuple[int, int]:
         """As reported, or else as far as they can be told from events and these estimates."""
         reply = self.reply
-        if self.status >= 300:
+        if self.status >= 300 or (self.verdict and not reply.has_answer and reply.finished_s):
             return 0, 0
         if reply.prompt_tokens is not None and reply.output_tokens is not None:
             return reply.prompt_tokens, reply.output_tokens
@@ -101,14 +108,21 @@ class Exchange:
                 return await self._stream()
         finally:
             self._hang_up()
-        added = self._added_headers
+            if self._holding:
+                self._holding.cancel()
+            if not self.verdict and self.reply.finished_s is not None:
+                self._judge()  # the client left with all but the last bytes
+        return self._response_in_one_piece()
+
+    def _response_in_one_piece(self) -> web.Response:
+        added, error = self._added_headers, self.error
         added[headers.TIMING] += headers.timing(", upstream", monotonic() - self._sent_s)
-        if self.error:
-            response = self.error.as_response()
+        if self.verdict is Verdict.NO_ANSWER:
+            error = ApiError(502, "invalid_answer", "The replica's reply holds no answer.")
+        if error:
+            response = error.as_response()
             response.headers.update(added)
             return response
-        if self.status < 300:
-            read_whole(self._held, self.reply, self.elapsed_s)
         return web.Response(status=self.status, headers=self._head(), body=self._held)
 
     def says(self, words: bytes) -> bool:
@@ -121,18 +135,29 @@ class Exchange:
             self._hang_up()
             self._end(error)
 
-    def check_progress(self, now_s: float) -> None:
-        if self._awaits_client or self.reply.first_token_s is not None:
-            limit_s = STALL_TIMEOUT_S
-        else:
-            limit_s = FIRST_TOKEN_TIMEOUT_S if self._call.streamed else WHOLE_REPLY_TIMEOUT_S
-        if now_s - self._heard_s <= limit_s:
-            return
+    def check_progress(self, now_s: float, upstream_heard_s: float, *, is_suspect: bool) -> None:
+        """Ends it if the client has stopped reading, or the whole upstream has stalled.
+
+        One stream's silence is no stall: a parser may hold a tool call back until it is complete.
+        Where nothing else is ever heard of the upstream, it is given longer.
+        """
+        silent_s = now_s - self._heard_s
         if self._awaits_client:
-            if client := self._request.transport:
+            if silent_s > STALL_TIMEOUT_S and (client := self._request.transport):
                 client.abort()  # from here on it is a client that left
+            return
+        if self.reply.first_token_s is not None and upstream_heard_s > -math.inf:
+            limit_s = STALL_TIMEOUT_S
+        elif self._call.streamed or is_suspect:
+            limit_s = FIRST_TOKEN_TIMEOUT_S
         else:
-            self.cut(ApiError(504, "replica_stalled", f"The replica was silent for {limit_s:g} s."))
+            limit_s = WHOLE_REPLY_TIMEOUT_S
+        is_stalled = min(silent_s, now_s - upstream_heard_s) > limit_s
+        is_overdue = is_stalled or silent_s > WHOLE_REPLY_TIMEOUT_S
+        if is_overdue and self._was_overdue:  # twice, in case it was this process that stood still
+            message = f"The replica was silent for {silent_s:.0f} s."
+            self.cut(ApiError(504, "replica_stalled", message))
+        self._was_overdue = is_overdue
 
     # Called by the connection.
 
@@ -147,8 +172,10 @@ class Exchange:
             )
 
     def on_data(self, data: bytes, is_last: bool) -> None:
-        before_s, self._heard_s = self._heard_s, monotonic()
+        now_s, before_s = monotonic(), self._heard_s
         events, reply = self._events, self.reply
+        if events is None or not is_comment(data):
+            self._heard_s = now_s
         if events is None:
             self._held += data
             if len(self._held) > MAX_REPLY_BYTES:
@@ -157,13 +184,13 @@ class Exchange:
         if is_last:
             self._client = None  # the rest goes in one write with the end of the body
         tokens_before = reply.token_events
-        if passed := events.feed(data, self._heard_s - self._started_s):
+        if passed := events.feed(data, now_s - self._started_s):
             self._pass_on(passed)
         elif events.overfull:
             self.cut(ApiError(502, "reply_too_large", "An event of the stream is too large."))
         if 0 < tokens_before < reply.token_events:
-            self.on_token_gap(self._heard_s - before_s)
-        if self.on_begun and reply.has_begun:
+            self.on_token_gap(now_s - before_s)
+        if self.on_begun and reply.begun_s is not None:
             on_begun, self.on_begun = self.on_begun, None
             on_begun()
         if self._connection is not None:
@@ -194,18 +221,35 @@ class Exchange:
         if complete and self._events is not None:
             self._pass_on(self._events.finish(self.elapsed_s))
             complete = self.reply.finished_s is not None
+        elif complete:
+            read_whole(self._held, self.reply, self.elapsed_s)
+            self.reply.has_answer = self.reply.has_answer or self._is_opaque()
         if complete:
             self._end(None)
         else:
             self._end(ApiError(502, "replica_failed", "The replica broke off its reply."))
 
+    def _is_opaque(self) -> bool:
+        """vLLM can give embeddings as raw bytes, and a proxy may compress though asked not to."""
+        kind = headers.value_of(b"content-type", self._headers)
+        is_compressed = headers.value_of(b"content-encoding", self._headers) in _COMPRESSIONS
+        return kind == b"application/octet-stream" or (is_compressed and b"json" in kind)
+
     def _end(self, error: ApiError | None) -> None:
-        if self._events is None or not self.is_streaming:
+        events = self._events
+        if error and not (events and events.closed):
             self.error = error
-        elif error and not self._events.closed:
-            self.error = error
-            self._pass_on(error.as_event(self._call.route, self._events.events))
+            if events and self.is_streaming:
+                self._pass_on(error.as_event(self._call.route, events.events))
+        self._judge()
         self._wake()
+
+    def _judge(self) -> None:
+        if self.error:
+            is_too_large = self.error.code == "reply_too_large"
+            self.verdict = Verdict.ERROR if is_too_large else Verdict.ABORTED
+        else:
+            self.verdict = judge(self.status, self.reply)
 
     def _wake(self) -> None:
         if not self._changed.done():
@@ -243,12 +287,29 @@ class Exchange:
         if client is None:
             self._held += data
             if data and not self.is_streaming:
-                self.is_streaming = True
-                self._wake()
+                self._begin_or_hold()
         elif data and not client.is_closing():
             # Past aiohttp's writer, whose coroutine would cost a task switch for every piece.
             client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
             self._mind_the_client(client)
+
+    def _begin_or_hold(self) -> None:
+        reply = self.reply
+        if reply.has_answer and not (reply.error or reply.is_aborted):
+            self.is_streaming = True
+            self._wake()
+        elif self._holding is None:
+            self._holding = self._changed.get_loop().call_later(HEAD_HOLD_S, self._stop_holding)
+
+    def _stop_holding(self) -> None:
+        if self.is_streaming or self.verdict:
+            return
+        if self.reply.finished_s is None:
+            self.is_streaming = True
+            self._wake()
+        else:  # it has failed, and only the end of the body is missing
+            self._hang_up()
+            self._end(None)
 
     def _mind_the_client(self, client: asyncio.Transport) -> None:
         is_behind = client.get_write_buffer_size() > MAX_UNSENT_BYTES

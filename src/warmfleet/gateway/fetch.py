@@ -1,35 +1,47 @@
 """A request of the gateway's own, with no client behind it, and its whole reply."""
 
 import asyncio
+from dataclasses import dataclass
 
 from warmfleet.gateway import headers
 from warmfleet.gateway.exchange import MAX_REPLY_BYTES
+from warmfleet.gateway.replies import Reply, read_whole
 from warmfleet.gateway.upstream import Connection, Endpoint
+from warmfleet.gateway.verdict import Verdict, judge
 
 
 class ReplyTooLargeError(OSError):
     """The request's fault, and not the replica's."""
 
 
-async def fetch(
-    connection: Connection, endpoint: Endpoint, route: str, body: bytes
-) -> tuple[int, bytes]:
-    """The status and the body. Raises OSError, and hangs up if it is cancelled."""
-    reply = _Reply(connection)
+@dataclass(frozen=True, slots=True)
+class Fetched:
+    """A reply as it came, what it says about itself, and what it amounts to."""
+
+    status: int  # zero if none came
+    body: bytes
+    reply: Reply
+    verdict: Verdict
+
+
+async def fetch(connection: Connection, endpoint: Endpoint, route: str, body: bytes) -> Fetched:
+    """Hangs up if it is cancelled."""
+    received = _Received(connection)
     try:
-        connection.send(endpoint.request(route.encode(), headers.for_replica(()), body), reply)
-        await reply.ended.wait()
+        connection.send(endpoint.request(route.encode(), headers.for_replica(()), body), received)
+        await received.ended.wait()
     finally:
-        if not reply.ended.is_set():
+        if not received.ended.is_set():
             connection.close()
-    if len(reply.body) > MAX_REPLY_BYTES:
+    if len(received.body) > MAX_REPLY_BYTES:
         raise ReplyTooLargeError(f"The answer is larger than {MAX_REPLY_BYTES:,} bytes.")
-    if not reply.is_whole:
-        raise ConnectionError("it broke off its reply")
-    return reply.status, bytes(reply.body)
+    reply = Reply()
+    if received.is_whole:
+        read_whole(received.body, reply, 0.0)
+    return Fetched(received.status, bytes(received.body), reply, judge(received.status, reply))
 
 
-class _Reply:
+class _Received:
     def __init__(self, connection: Connection) -> None:
         self.status, self.body, self.is_whole = 0, bytearray(), False
         self.ended = asyncio.Event()

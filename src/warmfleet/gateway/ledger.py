@@ -1,18 +1,22 @@
 """How each request is judged, and one pool's counts of them."""
 
 import enum
+import math
 import sys
 from array import array
+from time import monotonic
 
 import numpy as np
 
+from warmfleet.core.allowance import Allowance
 from warmfleet.core.buckets import LENGTH_EDGES, REQUEST_EDGES_S, TOKEN_GAP_EDGES_S, TTFT_EDGES_S
 from warmfleet.core.objective import Objective, is_met, time_per_output_token_s
 from warmfleet.core.samples import GatewaySample, Tally
-from warmfleet.gateway.api import blames_upstream
+from warmfleet.gateway.buffering import is_held_back
 from warmfleet.gateway.call import Call
 from warmfleet.gateway.exchange import Exchange
 from warmfleet.gateway.replies import Reply
+from warmfleet.gateway.verdict import Verdict
 
 
 class Outcome(enum.StrEnum):
@@ -23,15 +27,18 @@ class Outcome(enum.StrEnum):
     OVERFLOWED = "overflowed"
     SHED = "shed"
     DIVERTED = "diverted"  # from another version to the default one
-    REFUSED = "refused"  # the gateway was stopping
+    REFUSED = "refused"  # the gateway was stopping, or had run out of files
     ABANDONED_LATE = "abandoned_late"  # the client left a request that had already missed
     ABANDONED = "abandoned"
-    INVALID = "invalid"  # the engine turned the request itself down
+    INVALID = "invalid"  # the client's mistake
     LIMITED = "limited"  # over its tenant's rate
 
 
 _UNSERVED = {Outcome.SHED, Outcome.FAILED, Outcome.ABANDONED, Outcome.ABANDONED_LATE}
 _MOST_AWAITED_RETRIES = 1000
+_UNTIMED_TOKEN_GAP_S = 0.5  # slower than any engine on an accelerator
+_ABOVE_THE_MEAN_GAP = 1.5
+_HELD_BACK_SHOWN_S = 600.0
 _NOT_DEMAND = (Outcome.INVALID, Outcome.LIMITED)
 _MISSES = [each for each in Outcome if each not in (Outcome.MET, Outcome.ABANDONED, *_NOT_DEMAND)]
 
@@ -41,6 +48,8 @@ class Ledger:
 
     def __init__(self, objective: Objective) -> None:
         self._limits_s = objective.limits_s
+        self._slowest_gap_s = _UNTIMED_TOKEN_GAP_S
+        self._held_back_s = -math.inf
         self.offered = self.repeated = self.retries = self._unserved = 0
         self._presumed_met = self._turned_away = self._turned_away_prompt_tokens = 0
         self.withheld_tokens = 0.0
@@ -62,6 +71,16 @@ class Ledger:
     def batch_running(self) -> int:
         return self.batch_sent - self.batch_answered - self.batch_dropped
 
+    def expect(self, allowance: Allowance) -> None:
+        """Take the pace of a full replica, for answers that hide their first token."""
+        if allowance.is_timed:
+            fullest_s = allowance.step_s(allowance.max_batch_tokens, allowance.max_sequences, 0)
+            mean_s = allowance.base_s / max(1 - allowance.work_per_s, 1e-9)
+            self._slowest_gap_s = min(fullest_s, _ABOVE_THE_MEAN_GAP * mean_s)
+
+    def has_held_back_lately(self) -> bool:
+        return monotonic() - self._held_back_s < _HELD_BACK_SHOWN_S
+
     def note_repeat(self) -> bool:
         """Only of what was counted and not served: a retry after a rate limit is its first time."""
         is_repeat = self._unserved > 0
@@ -81,24 +100,29 @@ class Ledger:
         self._turned_away_prompt_tokens += prompt_tokens
 
     def judge(self, call: Call, exchange: Exchange) -> Outcome:
-        reply = exchange.reply
-        if exchange.error or reply.failed or blames_upstream(exchange.status):
-            return Outcome.FAILED
-        if exchange.status >= 300:
-            return Outcome.INVALID
-        if reply.finished_s is None:
-            return self.judge_abandoned(call, reply.first_token_s, exchange.elapsed_s)
+        reply, verdict = exchange.reply, exchange.verdict
+        if verdict is None:
+            return self.judge_abandoned(call, reply, exchange.elapsed_s)
+        if verdict is not Verdict.ANSWERED:
+            return Outcome.FAILED if verdict.is_failure else Outcome.INVALID
         if exchange.queued_s > self._limits_s[0]:  # so even a hidden first token was late
             return Outcome.LATE
-        return self.judge_whole(call, reply, reply.finished_s)
+        return self.judge_whole(call, reply, reply.finished_s or 0.0)
 
     def judge_whole(self, call: Call, reply: Reply, latency_s: float) -> Outcome:
-        met = self._could_meet(call, reply.first_token_s, latency_s, _answer_tokens(call, reply))
-        return Outcome.MET if met else Outcome.LATE
+        tokens, ttft_s = _answer_tokens(call, reply), self._true_ttft_s(reply)
+        if ttft_s is None:
+            ttft_s = self._hidden_ttft_s(latency_s, tokens)
+        return Outcome.MET if self._is_met(ttft_s, latency_s, tokens) else Outcome.LATE
 
-    def judge_abandoned(self, call: Call, ttft_s: float | None, elapsed_s: float) -> Outcome:
+    def judge_abandoned(self, call: Call, reply: Reply | None, elapsed_s: float) -> Outcome:
         """It had already missed if even its longest answer, delivered now, would be late."""
-        in_time = self._could_meet(call, ttft_s, elapsed_s, _most_tokens(call))
+        tokens, ttft_s = _most_tokens(call), reply.first_token_s if reply else None
+        if ttft_s is None:
+            may_be_held_back = reply and (reply.begun_s is not None or self.has_held_back_lately())
+            is_hidden = may_be_held_back or not call.streamed
+            ttft_s = self._hidden_ttft_s(elapsed_s, tokens) if is_hidden else elapsed_s
+        in_time = self._is_met(ttft_s, elapsed_s, tokens)
         return Outcome.ABANDONED if in_time else Outcome.ABANDONED_LATE
 
     def record(self, outcome: Outcome, call: Call, reply: Reply | None) -> None:
@@ -107,12 +131,14 @@ class Ledger:
             self._unserved = min(self._unserved + 1, _MOST_AWAITED_RETRIES)
         if reply is None:
             return
-        ttft_s, latency_s = reply.first_token_s, reply.finished_s
+        ttft_s, latency_s = self._true_ttft_s(reply), reply.finished_s
         if ttft_s is not None:
             self.ttft_s.observe(ttft_s)
+        elif reply.first_token_s is not None:
+            self._held_back_s = monotonic()
         if reply.first_answer_s is not None:
             self.first_answer_s.observe(reply.first_answer_s)
-        if latency_s is None or outcome is Outcome.FAILED:
+        if latency_s is None or outcome in (Outcome.FAILED, Outcome.INVALID):
             return
 
         tokens = _answer_tokens(call, reply)
@@ -150,12 +176,25 @@ class Ledger:
             output_lengths=self.output_lengths.histogram(),
         )
 
-    def _could_meet(self, call: Call, ttft_s: float | None, latency_s: float, tokens: int) -> bool:
-        if ttft_s is None:
-            # A reply in one piece hides its first token, so it gets the time that a stream of
-            # its length would have had: the first token is taken to have come at the limit.
-            hidden = not call.streamed and tokens > 1
-            ttft_s = min(latency_s, self._limits_s[0]) if hidden else latency_s
+    def _true_ttft_s(self, reply: Reply) -> float | None:
+        """None where the reply does not show when the engine wrote its first token."""
+        return None if is_held_back(reply, self._limits_s[0]) else reply.first_token_s
+
+    def _hidden_ttft_s(self, latency_s: float, tokens: int) -> float:
+        """The answer gets the time that a stream of its length would have had.
+
+        Its first token is taken to have come at the limit, unless the rest would then have been
+        slower than a full replica writes. A limit on the pace makes that check for itself.
+        """
+        ttft_limit_s, tpot_limit_s, _ = self._limits_s
+        if tokens <= 1:
+            return latency_s
+        at_the_limit_s = min(latency_s, ttft_limit_s)
+        if tpot_limit_s < math.inf:
+            return at_the_limit_s
+        return max(at_the_limit_s, latency_s - self._slowest_gap_s * (tokens - 1))
+
+    def _is_met(self, ttft_s: float, latency_s: float, tokens: int) -> bool:
         tpot_s = time_per_output_token_s(ttft_s, latency_s, tokens)
         return is_met(ttft_s, tpot_s, latency_s, self._limits_s)
 

@@ -36,6 +36,8 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     allowances: dict[str, Allowance] = {}  # of the pools whose hardware is not the standard one
     weight: float  # its share of the model's traffic
     ready_in_s: float  # the expected wait while there is no replica
+    context_tokens: int | None = None  # the longest request that its engines say they take
+    progress: dict[str, float] = {}  # by replica: a number that changes while its engine works
 
 
 class PoolReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,6 +46,8 @@ class PoolReport(msgspec.Struct, frozen=True, kw_only=True):
     waiting: int
     in_flight: dict[str, int]  # by replica: all that it may still send to, and any with a request
     ejected: tuple[str, ...]
+    ejection_causes: dict[str, str] = {}
+    holds_streams_back: bool = False  # lately
     backlogs: tuple[Backlog, ...] = ()
 
     def __post_init__(self) -> None:

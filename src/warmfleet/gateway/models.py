@@ -6,6 +6,8 @@ from functools import partial
 
 from warmfleet.config.settings import Settings
 from warmfleet.core.policy import DEFAULT, Policy
+from warmfleet.gateway.api import ApiError
+from warmfleet.gateway.call import Call
 from warmfleet.gateway.pool import GatewayPool
 from warmfleet.gateway.prompts import TokenEstimator
 from warmfleet.gateway.upstream import Endpoint
@@ -35,6 +37,12 @@ class Model:
             lambda: TokenEstimator(model.image_tokens)
         )
         self._owed = dict.fromkeys(self.pools.values(), 0.0)
+
+    def too_long(self, call: Call) -> ApiError | None:
+        """The refusal of a prompt that no version could hold."""
+        refusal = self.default.context.refusal(call)
+        is_final = refusal and all(pool.context.refusal(call) for pool in self.pools.values())
+        return refusal if is_final else None
 
     def next_pool(self) -> GatewayPool:
         """The version that is furthest behind its share, so that even ten requests split right."""

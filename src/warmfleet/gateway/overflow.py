@@ -5,12 +5,13 @@ from time import monotonic
 
 from aiohttp import web
 
+from warmfleet.errors import is_own_failure
 from warmfleet.gateway import headers
 from warmfleet.gateway.accounts import OverflowAccount
-from warmfleet.gateway.api import blames_upstream
 from warmfleet.gateway.call import Call
 from warmfleet.gateway.caller import Caller
 from warmfleet.gateway.exchange import Exchange
+from warmfleet.gateway.verdict import describe
 from warmfleet.gateway.visit import Visit
 
 UNLIMITED_ANSWERS = 4  # mean answers are set aside for a request with no limit on its output
@@ -26,7 +27,7 @@ async def overflow(
     hosted = account.overflow.models.get(call.model)
     if hosted is None:
         return None
-    prompt_tokens, output_tokens = declined.waiter.prompt_tokens, declined.uncapped_tokens
+    prompt_tokens, output_tokens = declined.prompt_tokens, declined.uncapped_tokens
     most_tokens = UNLIMITED_ANSWERS * output_tokens * call.sequences / declined.waiter.sequences
     if call.max_output_tokens is not None:
         most_tokens = call.max_output_tokens * call.sequences
@@ -42,12 +43,12 @@ async def overflow(
     def new_exchange() -> Exchange:
         return Exchange(caller.request, call, caller.arrived_s, headers.from_overflow, added)
 
-    fault = None
+    fault, is_own = None, False
     try:
         response = await caller.send(account.endpoint, message, new_exchange)
         fault = _fault(caller.exchange) if caller.exchange and not caller.refusal else None
     except OSError as error:
-        fault = str(error) or "no connection in time"
+        fault, is_own = str(error) or "no connection in time", is_own_failure(error)
     finally:
         exchange = caller.exchange
         # A host may finish, and bill, an answer in one piece that no one waited for.
@@ -55,7 +56,7 @@ async def overflow(
         account.settle(most_cost, hosted.cost(*tokens))
     if fault is None:
         return response
-    if account.rest():
+    if not is_own and account.rest():
         _log.warning("Overflow endpoint %s failed a request: %s", account.overflow.name, fault)
     if exchange and exchange.is_streaming:
         return response
@@ -64,7 +65,6 @@ async def overflow(
 
 
 def _fault(exchange: Exchange) -> str | None:
-    status = exchange.status
-    if blames_upstream(status) or status in _OUR_MISTAKES or 300 <= status < 400:
-        return f"HTTP {status}"
-    return exchange.error.code if exchange.error else None
+    verdict, status = exchange.verdict, exchange.status
+    is_fault = verdict and (verdict.is_failure or status in _OUR_MISTAKES)
+    return describe(status, verdict) if verdict and is_fault else None

@@ -13,6 +13,9 @@ from warmfleet.core.dispatcher import Dispatcher, Request
 from warmfleet.core.engine_limits import EngineLimits
 from warmfleet.core.policy import Policy
 from warmfleet.core.pool import Pool
+from warmfleet.gateway.buffering import BufferingWatch
+from warmfleet.gateway.context import ContextLimit
+from warmfleet.gateway.ejection import Ejector
 from warmfleet.gateway.ledger import Ledger
 from warmfleet.gateway.link import Assignment, PoolReport
 from warmfleet.gateway.replicas import Replica, ReplicaSet
@@ -46,9 +49,12 @@ class GatewayPool:
         self.weight = pool.weight
         self.ready_in_s = pool.tick_s
         self.ledger = Ledger(pool.objective)
-        self.replicas = ReplicaSet(pool.model, reach, self.refresh)
+        self.replicas = ReplicaSet(reach)
+        self.ejector = Ejector(pool, self.replicas, self.refresh)
+        self.buffering = BufferingWatch(pool.objective.ttft_s, self.ejector, self.refresh)
         allowance = allowance_for(pool, EngineLimits().as_profile_limits(pool.profile))
         self.dispatcher: Dispatcher[Waiter] = Dispatcher(allowance, policy)
+        self.context = ContextLimit(allowance.kv_tokens)
         self.offered_work_s = 0.0  # since the start, whatever became of it
         self.batch: BatchWork | None = None  # while there is any
         self.backlogs: tuple[Backlog, ...] = ()
@@ -59,7 +65,11 @@ class GatewayPool:
     def assign(self, assignment: Assignment) -> None:
         self.weight, self.ready_in_s = assignment.weight, assignment.ready_in_s
         self.dispatcher.allowance = assignment.allowance
+        self.ledger.expect(assignment.allowance)
+        allowances = assignment.allowance, *assignment.allowances.values()
+        self.context.update(assignment.context_tokens, max(each.kv_tokens for each in allowances))
         self.replicas.update(assignment.replicas, monotonic())
+        self.replicas.note_progress(assignment.progress, monotonic())
         for replica in self.replicas.ready.values():
             replica.allowance = assignment.allowances.get(replica.pool)
         self.refresh()
@@ -68,21 +78,25 @@ class GatewayPool:
         """Call this after any change to the replicas or to this gateway's shares of them."""
         now_s = monotonic()
         self.dispatcher.configure(self.dispatcher.allowance, self.replicas.usable(), now_s)
+        self.buffering.keep_only(self.replicas.is_ready)
         if self.batch:
             self.batch.evict(now_s)
         self._advance(now_s)
 
     def advance(self) -> None:
-        """Call this when batch work has come or gone."""
+        """Call this when there may be more to send, or more room for it."""
         self._advance(monotonic())
 
     def report(self, now_s: float) -> PoolReport:
+        ejected = self.replicas.ejected()
         return PoolReport(
             sample=self.ledger.sample(now_s),
             outcomes={outcome.value: count for outcome, count in self.ledger.outcomes.items()},
             waiting=self.dispatcher.waiting,
             in_flight=self.replicas.in_flight(),
-            ejected=self.replicas.ejected(),
+            ejected=tuple(ejected),
+            ejection_causes=ejected,
+            holds_streams_back=self.ledger.has_held_back_lately(),
             backlogs=self.backlogs,
         )
 
@@ -90,11 +104,12 @@ class GatewayPool:
         self.offered_work_s += waiter.work_s
         self._retries_left = min(self._retries_left + RETRY_SHARE, _MOST_SAVED_RETRIES)
 
-    def may_retry(self, waiter: Waiter) -> bool:
-        """Takes one retry from the budget, if there is a replica that has not been tried."""
-        if self._retries_left < 1 or all(each in waiter.avoids for each in self.dispatcher.targets):
+    def may_retry(self, waiter: Waiter, *, adds_load: bool) -> bool:
+        """If there is a replica that has not been tried, and the budget has a retry left."""
+        is_spent = adds_load and self._retries_left < 1
+        if is_spent or all(each in waiter.avoids for each in self.dispatcher.targets):
             return False
-        self._retries_left -= 1
+        self._retries_left -= adds_load
         self.ledger.retries += 1
         return True
 

@@ -1,21 +1,71 @@
 """Asking a replica for one token."""
 
-import asyncio
+from dataclasses import dataclass
+from enum import Enum, auto
 
-from warmfleet.gateway.api import blames_upstream
+from warmfleet.errors import is_own_failure
+from warmfleet.gateway.api import MODEL_ROUTES
 from warmfleet.gateway.call import probe_body
 from warmfleet.gateway.fetch import fetch
+from warmfleet.gateway.timeouts import within
 from warmfleet.gateway.upstream import Endpoint
+from warmfleet.gateway.verdict import Verdict, describe
 
 PROBE_TIMEOUT_S = 10.0
 
 
-async def answers(endpoint: Endpoint, route: str, model: str) -> bool:
+class Condition(Enum):
+    """What a probe showed of a replica."""
+
+    WORKING = auto()
+    REFUSING = auto()  # it turns the probe down as invalid, so its engine was not tried
+    MISMATCHED = auto()  # it has none of the routes, or not the model
+    BUSY = auto()  # or hung: it gave no answer in time, or said that it is full
+    BROKEN = auto()
+    UNKNOWN = auto()  # this process had no file or port to ask with
+
+
+_CONDITIONS = {
+    Verdict.ANSWERED: Condition.WORKING,
+    Verdict.INVALID: Condition.REFUSING,
+    Verdict.NOT_FOUND: Condition.MISMATCHED,
+    Verdict.WRONG_MODEL: Condition.MISMATCHED,
+    Verdict.BUSY: Condition.BUSY,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ProbeResult:
+    """A replica's condition, and a clause that says what the probe got."""
+
+    condition: Condition
+    got: str
+
+
+async def probe(endpoint: Endpoint, route: str, model: str) -> ProbeResult:
+    """On `route`, and then on the others if the model does not serve that one."""
     try:
-        async with asyncio.timeout(PROBE_TIMEOUT_S):
-            status, _ = await fetch(
-                await endpoint.connect(), endpoint, route, probe_body(route, model)
-            )
-    except OSError:
-        return False
-    return not blames_upstream(status)
+        return await within(PROBE_TIMEOUT_S, _probe_each_route(endpoint, route, model))
+    except TimeoutError:
+        return ProbeResult(Condition.BUSY, "no answer in time")
+    except OSError as error:
+        condition = Condition.UNKNOWN if is_own_failure(error) else Condition.BROKEN
+        return ProbeResult(condition, "no connection")
+
+
+async def answers(endpoint: Endpoint, route: str, model: str) -> bool:
+    """For the controller. Without a gateway an engine may have other routes, or another name."""
+    condition = (await probe(endpoint, route, model)).condition
+    return condition in (Condition.WORKING, Condition.REFUSING, Condition.MISMATCHED)
+
+
+async def _probe_each_route(endpoint: Endpoint, first_route: str, model: str) -> ProbeResult:
+    refusals = []
+    for route in dict.fromkeys([first_route, *MODEL_ROUTES]):
+        fetched = await fetch(await endpoint.connect(), endpoint, route, probe_body(route, model))
+        condition = _CONDITIONS.get(fetched.verdict, Condition.BROKEN)
+        result = ProbeResult(condition, describe(fetched.status, fetched.verdict))
+        if fetched.verdict not in (Verdict.INVALID, Verdict.NOT_FOUND):
+            return result
+        refusals.append(result)
+    return next((each for each in refusals if each.condition is Condition.REFUSING), refusals[0])

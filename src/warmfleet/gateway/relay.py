@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from warmfleet.core.rates import limited_for_s
+from warmfleet.core.rates import limited_for_s, note_unserved
 from warmfleet.core.wording import duration
 from warmfleet.gateway import headers
 from warmfleet.gateway.accounts import Account, OverflowAccount
@@ -19,6 +19,7 @@ from warmfleet.gateway.models import Model
 from warmfleet.gateway.overflow import overflow
 from warmfleet.gateway.pool import GatewayPool
 from warmfleet.gateway.request_log import Entry, RequestLog
+from warmfleet.gateway.verdict import Verdict
 from warmfleet.gateway.visit import Visit
 
 
@@ -36,16 +37,19 @@ class Relay:
         self._visits: list[Visit] = []
         self._step = ""  # the last of the overload steps that it came to
         self._status = 0  # until there is a response
+        self._demand_share = 1.0  # of a request that nothing served: what its tenant's rate allows
 
     async def run(self) -> web.StreamResponse:
         """Cancelling this, as aiohttp does when the client leaves, hangs up on the upstream."""
         caller = self._caller
         account, model = self._to.accounts[caller.tenant.name], self._to.models[self._call.model]
         first = self._visit(model, model.next_pool(), self._call, caller.arrived_s)
-        expected_tokens = first.waiter.prompt_tokens + first.uncapped_tokens
+        if too_long := model.too_long(self._call):
+            return self._refuse(first, Outcome.INVALID, too_long)
+        expected_tokens = first.prompt_tokens + first.uncapped_tokens
         account.asked_tokens += expected_tokens
         if wait_s := limited_for_s(account.bucket, caller.arrived_s):
-            return self._limit(first, wait_s)
+            return self._refuse(first, Outcome.LIMITED, self._over_its_rate(wait_s))
 
         account.spend(expected_tokens)
         try:
@@ -58,6 +62,8 @@ class Relay:
             used_tokens = sum(self._used_tokens(first))
             account.used_tokens += used_tokens
             account.spend(used_tokens - expected_tokens)
+            if not used_tokens:
+                self._count_unserved(account, first)
             for visit in self._visits:  # each pool that was asked counts it, as it is demand there
                 self._record(visit, self._outcome(visit))
 
@@ -73,7 +79,6 @@ class Relay:
     def check_progress(self, now_s: float) -> None:
         if exchange := self._caller.exchange:
             self._visits[-1].check_progress(exchange, now_s)
-            exchange.check_progress(now_s)
 
     def _visit(self, model: Model, pool: GatewayPool, call: Call, now_s: float) -> Visit:
         pool.ledger.offered += 1
@@ -98,28 +103,38 @@ class Relay:
             self._step = "overflowed"
             if (response := await overflow(caller, self._to.overflow[name], call, own)) is not None:
                 is_covered = self._to.overflow[name].overflow.models[call.model].meets_objective
-                own.pool.ledger.covered += is_covered and response.status < 300
+                is_answered = caller.exchange and caller.exchange.verdict is Verdict.ANSWERED
+                own.pool.ledger.covered += bool(is_covered and is_answered)
                 return response
 
         self._step = "" if caller.refusal else "shed"
         return (caller.refusal or _refusal(own, time.monotonic())).as_response()
 
-    def _limit(self, visit: Visit, wait_s: float) -> web.StreamResponse:
+    def _over_its_rate(self, wait_s: float) -> ApiError:
         rate = f"{self._caller.tenant.tokens_per_s * 60:,.0f} tokens a minute"
         message = f"This key has used its {rate}. Retry in {duration(max(wait_s, 1))}."
-        self._status = 429
-        self._record(visit, Outcome.LIMITED)
-        return retry_later(429, "rate_limit_exceeded", message, wait_s).as_response()
+        return retry_later(429, "rate_limit_exceeded", message, wait_s)
+
+    def _refuse(self, visit: Visit, outcome: Outcome, error: ApiError) -> web.StreamResponse:
+        self._status = error.status
+        self._record(visit, outcome)
+        return error.as_response()
+
+    def _count_unserved(self, account: Account, visit: Visit) -> None:
+        """Its tokens were refunded, so without this a tenant could be any amount of demand."""
+        if not (self._caller.exchange or self._caller.refusal or visit.is_repeat):
+            tokens = visit.waiter.prompt_tokens + visit.uncapped_tokens
+            self._demand_share = note_unserved(account.bucket, tokens, time.monotonic())
 
     def _used_tokens(self, visit: Visit) -> tuple[int, int]:
-        estimates = visit.waiter.prompt_tokens, visit.uncapped_tokens
+        estimates = visit.prompt_tokens, visit.uncapped_tokens
         return self._caller.exchange.used_tokens(*estimates) if self._caller.exchange else (0, 0)
 
     def _record(self, visit: Visit, outcome: Outcome) -> None:
         caller, ledger = self._caller, visit.pool.ledger
         ledger.record(outcome, visit.call, visit.exchange.reply if visit.exchange else None)
-        if visit.is_declined or outcome is Outcome.DEGRADED:
-            ledger.note_turned_away(visit.waiter.prompt_tokens)
+        if (visit.is_declined and self._demand_share) or outcome is Outcome.DEGRADED:
+            ledger.note_turned_away(round(self._demand_share * visit.waiter.prompt_tokens))
         visit.learn(outcome)
         if visit.is_declined and visit.pool is not visit.model.default and not caller.refusal:
             # It is the default version's from then on.
@@ -131,6 +146,8 @@ class Relay:
 
     def _outcome(self, visit: Visit) -> Outcome:
         caller, ledger = self._caller, visit.pool.ledger
+        if not self._demand_share:
+            return Outcome.LIMITED
         if exchange := visit.exchange:
             outcome = ledger.judge(visit.call, exchange)
             is_whole = outcome in (Outcome.MET, Outcome.LATE)
@@ -153,7 +170,7 @@ class Relay:
         reply = exchange.reply if exchange else None
         # A replay needs what was asked for, which an answer that was cut short does not tell.
         is_known = bool(reply and reply.prompt_tokens and not visit.is_cut_short)
-        tokens = visit.waiter.prompt_tokens, round(visit.uncapped_tokens)
+        tokens = visit.prompt_tokens, round(visit.uncapped_tokens)
         prompt_tokens, output_tokens = self._used_tokens(visit) if is_known else tokens
         return Entry(
             timestamp=round(time.time() - latency_s, 3),

@@ -1,71 +1,72 @@
-"""One pool's replicas as a gateway sees them: who is ready, and who is failing.
-
-A replica that fails fast looks idle and would attract every request, so it is ejected. Only a real
-answer brings it back: an engine can hang behind a health route that still says 200.
-"""
+"""One pool's replicas as a gateway sees them."""
 
 import asyncio
-import logging
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from time import monotonic
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from warmfleet.config.secret import describe_engine_status
 from warmfleet.core.dispatcher import Target
-from warmfleet.gateway.call import Call
 from warmfleet.gateway.link import ReadyReplica
-from warmfleet.gateway.probe import answers
 from warmfleet.gateway.upstream import Endpoint
-
-FIRST_REST_S = 1.0
-_MOST_DOUBLINGS = 4
-ERRORS_BEFORE_EJECTION = 3  # one may be the request's fault: llama.cpp answers bad input with 500
-
-_log = logging.getLogger(__name__)
+from warmfleet.gateway.verdict import Verdict
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Replica(Target):
+    """A replica's address, its requests, and the evidence on its health."""
+
     endpoint: Endpoint
     pool: str
     in_flight: int = 0  # requests, each of which may be several sequences
     heard_s: float = -math.inf  # its last sign of life
-    is_ejected: bool = False
+    progress: float | None = None  # changes while its engine works, if its metrics tell
+    ejected_for: str = ""  # the cause, while it is ejected
     is_waking: bool = False  # it has said that it is not ready yet
-    errors_in_a_row: int = 0
-    rests: int = 0  # since its last success; each is twice as long
+    streaks: Counter[Verdict] = field(default_factory=Counter)  # since its last success
+    rests: int = 0  # likewise; each is twice as long
+    passed_probes: int = 0  # lately
+    trusted_until_s: float = -math.inf  # it is not probed again before
     probing: asyncio.Task[None] | None = None
 
     def note_success(self, now_s: float) -> None:
-        self.heard_s, self.errors_in_a_row, self.rests = now_s, 0, 0
+        self.heard_s, self.rests = now_s, 0
+        self.streaks.clear()
+
+    def stop_probing(self) -> None:
+        if self.probing:
+            self.probing.cancel()
+            self.probing = None
 
 
 class ReplicaSet:
     """Every `take` is followed by one `release`, whatever happens to the set in between."""
 
-    def __init__(
-        self, model: str, reach: Callable[[str], Endpoint], on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, reach: Callable[[str], Endpoint]) -> None:
         self.ready: dict[str, Replica] = {}
         self.is_leased = False  # a new replica is not used until this gateway has a share of it
         self._leaving: dict[str, Replica] = {}  # no longer ready, with requests in flight
-        self._model, self._reach, self._on_change = model, reach, on_change
+        self._reach = reach
         self._has_been_named = False
+
+    def is_ready(self, replica: Replica) -> bool:
+        return self.ready.get(replica.id) is replica
 
     def usable(self) -> list[Replica]:
         """If all are ejected, the fault is more likely the requests' than theirs."""
         ready = [replica for replica in self.ready.values() if not replica.is_waking]
-        return [replica for replica in ready if not replica.is_ejected] or ready
+        return [replica for replica in ready if not replica.ejected_for] or ready
 
-    def ejected(self) -> tuple[str, ...]:
-        return tuple(replica.id for replica in self.ready.values() if replica.is_ejected)
+    def ejected(self) -> dict[str, str]:
+        """Each with the cause."""
+        return {each.id: each.ejected_for for each in self.ready.values() if each.ejected_for}
 
     def in_flight(self) -> dict[str, int]:
         return {replica.id: replica.in_flight for replica in (self.ready | self._leaving).values()}
 
     def update(self, named: Sequence[ReadyReplica], now_s: float) -> None:
-        before, self.ready = self.ready | self._leaving, {}
+        were_ready = self.ready
+        before, self.ready = were_ready | self._leaving, {}
         for each in named:
             replica = before.pop(each.id, None) or self._new(each, now_s)
             if replica.endpoint.url != each.url or each.id in self._leaving:
@@ -77,52 +78,28 @@ class ReplicaSet:
                     replica.note_adapter(adapter)
             self.ready[each.id] = replica
         for replica in before.values():
-            replica.endpoint.close()
-            replica.is_ejected = replica.is_waking = False
-            if replica.probing:
-                replica.probing.cancel()
-                replica.probing = None
+            if replica.id in were_ready:
+                replica.endpoint.close()
+                replica.ejected_for, replica.is_waking = "", False
+                replica.stop_probing()
         self._leaving = {replica.id: replica for replica in before.values() if replica.in_flight}
         self._has_been_named = True
+
+    def note_progress(self, progress: Mapping[str, float], now_s: float) -> None:
+        """Counters that move are a sign of life, on a replica that drains too."""
+        for replica in (self.ready | self._leaving).values():
+            earlier, replica.progress = replica.progress, progress.get(replica.id)
+            if None not in (earlier, replica.progress) and replica.progress != earlier:
+                replica.heard_s = now_s
 
     def take(self, replica: Replica) -> None:
         replica.in_flight += 1
 
     def release(self, replica: Replica) -> None:
         replica.in_flight -= 1
-        if not replica.in_flight:
-            self._leaving.pop(replica.id, None)
-
-    def note_error_reply(self, replica: Replica, call: Call, status: int) -> None:
-        replica.errors_in_a_row += 1
-        if replica.errors_in_a_row >= ERRORS_BEFORE_EJECTION:
-            last = describe_engine_status(status)
-            self.eject(replica, call, f"{replica.errors_in_a_row} errors in a row, the last {last}")
-
-    def eject(self, replica: Replica, call: Call, why: str) -> None:
-        """`call` is a request that it failed. It is probed on the same route."""
-        if replica.is_ejected or self.ready.get(replica.id) is not replica:
-            return
-        _log.warning("%s: replica %s is ejected: %s", self._model, replica.id, why)
-        if replica.probing:
-            replica.probing.cancel()
-        replica.is_ejected = True
-        replica.probing = asyncio.create_task(self._bring_back(replica, call.route))
-        self._on_change()
-
-    def note_waking(self, replica: Replica, call: Call) -> None:
-        """Requests wait for it as for one that is starting."""
-        if not replica.is_waking and self.ready.get(replica.id) is replica:
-            if replica.probing:
-                replica.probing.cancel()
-            replica.is_waking = True
-            replica.probing = asyncio.create_task(self._bring_back(replica, call.route))
-            self._on_change()
-
-    def suspect(self, replica: Replica, call: Call) -> None:
-        """It has been silent. A long prompt looks the same as a stall, until a probe is ignored."""
-        if replica.probing is None and self.ready.get(replica.id) is replica:
-            replica.probing = asyncio.create_task(self._check(replica, call))
+        if not replica.in_flight and replica.id in self._leaving:
+            del self._leaving[replica.id]
+            replica.stop_probing()
 
     def _new(self, named: ReadyReplica, now_s: float) -> Replica:
         replica = Replica(id=named.id, pool=named.pool, endpoint=self._reach(named.url))
@@ -131,26 +108,3 @@ class ReplicaSet:
         if self.is_leased:
             replica.slots = 0
         return replica
-
-    async def _check(self, replica: Replica, call: Call) -> None:
-        asked_s = monotonic()
-        if await answers(replica.endpoint, call.route, self._model):
-            replica.heard_s = monotonic()
-        replica.probing = None
-        if replica.heard_s < asked_s:
-            self.eject(replica, call, "it has stalled, or failed a probe")
-
-    async def _bring_back(self, replica: Replica, route: str) -> None:
-        failures = 0
-        while True:
-            await asyncio.sleep(FIRST_REST_S * 2 ** min(replica.rests, _MOST_DOUBLINGS))
-            replica.rests += 1
-            if await answers(replica.endpoint, route, self._model):
-                break
-            failures += 1
-        _log.info("%s: replica %s answers again", self._model, replica.id)
-        replica.heard_s = monotonic()
-        if failures:  # it may have restarted, and be as cold as a new one
-            replica.ready_s = replica.heard_s
-        replica.is_ejected, replica.is_waking, replica.probing = False, False, None
-        self._on_change()

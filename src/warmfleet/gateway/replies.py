@@ -6,7 +6,7 @@ are parsed up to the first token. After that, one search finds the few that stil
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import msgspec
 
@@ -16,26 +16,32 @@ MAX_EVENT_BYTES = 16 * 2**20
 MOST_TOKENS = 10**7  # a usage beyond this is taken for none, and `replay` reads no more
 
 
+@dataclass(frozen=True, slots=True)
+class EngineError:
+    """An error as an engine reported it, whatever its shape."""
+
+    status: int = 0  # the HTTP status that it names, if any
+    kinds: tuple[str, ...] = ()  # its code and its type, where those are words
+    message: str = ""
+
+
 @dataclass(slots=True)
 class Reply:
     """What is known of a reply so far. Times count from the request's arrival."""
 
-    has_begun: bool = False  # an event has shown that the engine has read the prompt
+    begun_s: float | None = None  # when an event showed that the engine had read the prompt
+    is_announced: bool = False  # that event came ahead of any token, as vLLM's role does
     first_token_s: float | None = None  # reasoning included
     first_answer_s: float | None = None  # the first token that is not reasoning
     finished_s: float | None = None
-    failed: bool = False  # the engine reported an error or an abort inside a 200 reply
+    has_answer: bool = False  # an empty one too, if the engine says that it is finished
+    is_aborted: bool = False
+    error: EngineError | None = None
     choices: int = 0  # that have finished
     prompt_tokens: int | None = None
     output_tokens: int | None = None
+    reasoning_tokens: int = 0  # of output_tokens
     token_events: int = 0  # stands in for output_tokens when no usage comes
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    input_tokens: int | None = None  # the Responses API's names
-    output_tokens: int | None = None
 
 
 class _Delta(msgspec.Struct):
@@ -50,28 +56,40 @@ class _Delta(msgspec.Struct):
 class _Choice(msgspec.Struct):
     text: Any = None
     delta: _Delta | None = None
-    finish_reason: str | None = None
+    finish_reason: Any = None
 
 
 class _Message(msgspec.Struct):
     """A whole reply or one event, of any route."""
 
+    object: Any = None
     choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    data: msgspec.Raw = msgspec.Raw()  # embeddings, which are left unparsed
+    usage: Any = None
     error: Any = None
-    type: str | None = None  # this and the rest belong to the Responses API
+    error_type: Any = None  # TGI's
+    code: Any = None  # with `message`, of an error that is not nested
+    message: Any = None
+    type: Any = None  # this and the rest belong to the Responses API
     status: Any = None
     delta: Any = None
+    output: msgspec.Raw = msgspec.Raw()
     response: "_Message | None" = None
 
 
 _decode_message = msgspec.json.Decoder(_Message).decode
 _NO_DELTA = _Delta()
 _BEFORE_THE_PROMPT_IS_READ = ("response.created", "response.queued", "response.in_progress")
-_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_LAST_EVENTS = tuple(
+    f"response.{each}" for each in ("completed", "incomplete", "failed", "cancelled")
+)
+_ABORTS = "abort", "aborted", "cancelled", "timeout"  # the last two are TensorRT-LLM's
 
 # A quote inside a JSON string is escaped, so generated text cannot pass for one of these keys.
-_ENDING = rb'usage"\s*:\s*\{|finish_reason"\s*:\s*"|error"|response\.(?:completed|incomplete|fail)'
+_ENDING = (
+    rb'usage"\s*:\s*\{|finish_reason"\s*:\s*["{]|error"|code"\s*:\s*\d'
+    rb"|response\.(?:completed|incomplete|fail|cancel)"
+)
 _ANSWER = (
     rb'(?:content|text|refusal)"\s*:\s*"[^"]|tool_calls"\s*:\s*\[\s*\{|function_call"\s*:\s*\{'
     rb"|response\.(?!reasoning)"
@@ -81,14 +99,22 @@ _find_answer_or_ending = re.compile(rb'"(?:%b|%b)' % (_ENDING, _ANSWER)).search
 _find_ending = re.compile(rb'"(?:%b)' % _ENDING).search
 _find_event_end = re.compile(rb"\n\r?\n").search
 _find_data = re.compile(rb"^data:(.*)", re.MULTILINE).findall
+_find_error_field = re.compile(rb"^error:(.*)", re.MULTILINE).search  # older llama.cpp's
 _EVENT_ENDS = (b"\n\n", b"\n\r\n")
 
 
-def read_whole(body: bytearray, reply: Reply, elapsed_s: float) -> None:
+def read_whole(body: bytes | bytearray, reply: Reply, elapsed_s: float) -> None:
     """Take note of a reply that was not streamed."""
     reply.finished_s = elapsed_s
     if message := _parse(body):
         _note_ending(message, reply)
+        has_content = message.choices or reply.output_tokens
+        reply.has_answer = bool(has_content) or _is_list(message.data, message.output)
+
+
+def is_comment(data: bytes) -> bool:
+    """An engine's HTTP server sends these to keep a stream open, even if the engine has hung."""
+    return data.startswith(b":") and b"data:" not in data
 
 
 class EventReader:
@@ -138,7 +164,7 @@ class EventReader:
         return rest if self.closed else b""
 
     def _is_plain(self, data: bytes) -> bool:
-        return not self.find_notable(data) and b"[DONE]" not in data
+        return not (self.find_notable(data) or b"[DONE]" in data or is_comment(data))
 
     def _read_event(self, event: bytes, elapsed_s: float) -> bytes:
         if self._is_plain(event):
@@ -147,14 +173,16 @@ class EventReader:
         self._other_events += 1
         reply = self._reply
         data = b"\n".join(_find_data(event))
+        if not data and (field := _find_error_field(event)):
+            data = b'{"error":%b}' % field[1]
         message = None
         if data.strip() == b"[DONE]":
             self.closed = True
         elif message := _parse(data):
             self._note_token(message, elapsed_s)
             _note_ending(message.response or message, reply)
-            reply.failed |= message.type in ("error", "response.failed")
-            self.closed |= message.type in (*_LAST_EVENTS, "error") or bool(message.error)
+            reply.has_answer |= message.type in _LAST_EVENTS
+            self.closed |= message.type in _LAST_EVENTS or reply.error is not None
 
         # With several choices the reply ends with the last; usage and [DONE] only trail it.
         if (self.closed and reply.finished_s is None) or (
@@ -167,7 +195,7 @@ class EventReader:
 
     def _note_token(self, message: _Message, elapsed_s: float) -> None:
         thinks = answers = False
-        if message.delta and message.type:
+        if message.delta and isinstance(message.type, str):
             thinks = message.type.startswith("response.reasoning")
             answers = not thinks
         for choice in message.choices or ():
@@ -178,11 +206,12 @@ class EventReader:
             )
 
         reply = self._reply
-        reply.has_begun = reply.has_begun or _shows_a_start(message)
+        if reply.begun_s is None and _shows_a_start(message):
+            reply.begun_s, reply.is_announced = elapsed_s, not (thinks or answers)
         reply.token_events += thinks or answers
         self._other_events -= thinks or answers
         if (thinks or answers) and reply.first_token_s is None:
-            reply.first_token_s = elapsed_s
+            reply.first_token_s, reply.has_answer = elapsed_s, True
             self.find_notable = _find_answer_or_ending
         if answers and reply.first_answer_s is None:
             reply.first_answer_s = elapsed_s
@@ -190,7 +219,6 @@ class EventReader:
 
 
 def _parse(data: bytes | bytearray) -> _Message | None:
-    """None for what the gateway does not understand, which is still the client's to read."""
     try:
         return _decode_message(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -198,22 +226,56 @@ def _parse(data: bytes | bytearray) -> _Message | None:
 
 
 def _shows_a_start(message: _Message) -> bool:
-    kind = message.type or ""
+    kind = str(message.type)
     return bool(message.choices) or (
         kind.startswith("response.") and kind not in _BEFORE_THE_PROMPT_IS_READ
     )
 
 
+def _is_list(*values: msgspec.Raw) -> bool:
+    return any(bytes(memoryview(each)[:1]) == b"[" for each in values)
+
+
 def _note_ending(message: _Message, reply: Reply) -> None:
-    reasons = [choice.finish_reason for choice in message.choices or () if choice.finish_reason]
-    reply.choices += len(reasons)
-    if message.error or message.status == "failed" or "abort" in reasons or "error" in reasons:
-        reply.failed = True
-    if usage := message.usage:
-        prompt_tokens = usage.prompt_tokens or usage.input_tokens or 0
-        output_tokens = usage.completion_tokens or usage.output_tokens or 0
-        if 0 <= prompt_tokens <= MOST_TOKENS and 0 <= output_tokens <= MOST_TOKENS:
-            reply.prompt_tokens, reply.output_tokens = prompt_tokens, output_tokens
+    for choice in message.choices or ():
+        if reason := choice.finish_reason:
+            reason = reason.get("type") if isinstance(reason, dict) else reason  # older SGLang
+            reply.choices += 1
+            reply.has_answer = True
+            reply.is_aborted |= reason in _ABORTS
+            if reason == "error":
+                reply.error = EngineError()
+    reply.is_aborted |= message.status == "cancelled"
+    if message.error or "error" in (message.object, message.type) or message.status == "failed":
+        reply.error = _read_error(message)
+    if isinstance(message.usage, dict):
+        _note_usage(message.usage, reply)
+
+
+def _read_error(message: _Message) -> EngineError:
+    """It is nested under `error`, or is a string there, or lies flat in the message."""
+    fields = {"code": message.code, "type": message.error_type or message.type}
+    fields["message"] = message.error or message.message
+    if isinstance(message.error, dict):
+        fields = message.error
+    code = str(fields.get("code") or fields.get("http_status_code"))
+    status = int(code) if len(code) == 3 and code.isdecimal() and code[0] in "45" else 0
+    return EngineError(status, (code, str(fields.get("type"))), str(fields.get("message") or ""))
+
+
+def _note_usage(usage: dict[str, Any], reply: Reply) -> None:
+    """The second of each pair of names is the Responses API's."""
+    prompt_tokens = usage.get("prompt_tokens") or usage.get("input_tokens") or 0
+    output_tokens = usage.get("completion_tokens") or usage.get("output_tokens") or 0
+    if _is_count(prompt_tokens) and _is_count(output_tokens):
+        reply.prompt_tokens, reply.output_tokens = prompt_tokens, output_tokens
+    details = usage.get("completion_tokens_details") or usage.get("output_tokens_details") or usage
+    if isinstance(details, dict) and _is_count(reasoning_tokens := details.get("reasoning_tokens")):
+        reply.reasoning_tokens = reasoning_tokens
+
+
+def _is_count(value: object) -> TypeGuard[int]:
+    return type(value) is int and 0 <= value <= MOST_TOKENS
 
 
 def _without_usage(data: bytes) -> bytes:

@@ -11,6 +11,7 @@ from urllib.parse import quote, urlsplit
 import httptools
 
 from warmfleet.gateway.headers import Headers, authorization, value_of
+from warmfleet.gateway.timeouts import within
 
 CONNECT_TIMEOUT_S = 3.0
 MAX_IDLE_S = 2.0  # vLLM closes an idle connection after 5 s
@@ -54,13 +55,15 @@ class Endpoint:
 
     async def connect(self) -> "Connection":
         """A new connection. Raises OSError, of which a timeout and a bad certificate are kinds."""
-        async with asyncio.timeout(CONNECT_TIMEOUT_S):
-            _, connection = await asyncio.get_running_loop().create_connection(
+        _, connection = await within(
+            CONNECT_TIMEOUT_S,
+            asyncio.get_running_loop().create_connection(
                 lambda: Connection(self),
                 self._host,
                 self._port,
                 ssl=(self._tls or _tls_context()) if self._secure else None,
-            )
+            ),
+        )
         return connection
 
     def take_idle(self) -> "Connection | None":

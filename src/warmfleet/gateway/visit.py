@@ -1,5 +1,6 @@
 """One request at one pool: wait for a replica, try another if that one will not take it."""
 
+import math
 from functools import partial
 from time import monotonic
 
@@ -8,20 +9,25 @@ from aiohttp import web
 from warmfleet.config.secret import KEY_STATUSES
 from warmfleet.core import lanes
 from warmfleet.core.tickets import price
+from warmfleet.errors import is_own_failure
 from warmfleet.gateway import headers
-from warmfleet.gateway.api import COMPLETIONS, EMBEDDINGS, NOT_ACCEPTED, ApiError, blames_upstream
+from warmfleet.gateway.api import COMPLETIONS, EMBEDDINGS, ApiError, unavailable
 from warmfleet.gateway.call import Call
-from warmfleet.gateway.caller import Caller
+from warmfleet.gateway.caller import Caller, UnheardError
+from warmfleet.gateway.ejection import is_in_doubt
 from warmfleet.gateway.exchange import Exchange
 from warmfleet.gateway.ledger import Outcome
 from warmfleet.gateway.models import Model
 from warmfleet.gateway.pool import GatewayPool, Waiter
 from warmfleet.gateway.replicas import Replica
+from warmfleet.gateway.verdict import Verdict
 from warmfleet.gateway.vertex import WAKING
 
 MAX_REPLICAS_TRIED = 3
-SILENT_STREAM_S = 5.0  # a replica that says nothing for this long is probed
-SILENT_WHOLE_S = 60.0
+_MOST_DOUBTFUL_BYTES = 2**22  # that may wait; they would crowd others out of the queue
+# These are passed on, unless the replica has given so many that a second opinion is called for.
+_FINAL = Verdict.INVALID, Verdict.ERROR
+_NO_LOAD = Verdict.NOT_FOUND, Verdict.WRONG_MODEL, Verdict.NO_ANSWER  # no engine worked on it
 
 
 class Visit:
@@ -48,7 +54,8 @@ class Visit:
         self.is_stand_in = is_stand_in  # for another model, and so with a fresh deadline
 
         self._caller, self._now_s = caller, now_s
-        self._tried: list[Replica] = []
+        self._verdicts: dict[Replica, Verdict] = {}  # of the replicas that did not answer it
+        self._tries = 0
         self._estimator = estimator = model.estimators[caller.tenant.name]
         lane = pool.dispatcher.lane(caller.tenant, caller.request_class)
         # The engine judges `n`. Until it has, an absurd one counts as a replica's worth.
@@ -57,13 +64,18 @@ class Visit:
             lane, pool.dispatcher.allowance.output_tokens
         )
         self.uncapped_tokens = self._expected_output_tokens()
+        self.prompt_tokens = estimator.estimate(call.prompt)
+        credible_tokens = pool.context.credible_tokens(call, self.prompt_tokens)
+        self._is_doubtful = credible_tokens < self.prompt_tokens
+        has_affinity = pool.pool.prefix_affinity and not self._is_doubtful
+        may_be_silent = call.may_be_held_back and not pool.buffering.announces_prefill
         self.waiter = Waiter(
             lane=lane,
-            prompt_tokens=estimator.estimate(call.prompt),
+            prompt_tokens=credible_tokens,
             output_tokens=self.uncapped_tokens,
             sequences=self._answers,
-            is_streamed=call.streamed,
-            blocks=call.prompt.blocks if pool.pool.prefix_affinity else (),
+            is_streamed=call.streamed and not may_be_silent,
+            blocks=call.prompt.blocks if has_affinity else (),
             block_tokens=estimator.block_tokens(call.prompt),
             adapter=call.model if call.model != model.name else None,
             size_bytes=len(call.body),
@@ -85,7 +97,7 @@ class Visit:
                         break
                     response = await self._try(replica)
                 finally:
-                    pool.leave(waiter, *self.used_tokens())
+                    pool.leave(waiter, *self._charged_tokens())
                 if response is not None:
                     return response
                 if self.is_unreachable:
@@ -104,19 +116,18 @@ class Visit:
             replica.heard_s = max(replica.heard_s, exchange.last_data_s)
 
     def check_progress(self, exchange: Exchange, now_s: float) -> None:
-        if (replica := self.waiter.target) is None:
+        if (replica := self.waiter.target) is None:  # it is at an overflow endpoint
+            exchange.check_progress(now_s, -math.inf, is_suspect=False)
             return
-        allowance = self.pool.dispatcher.allowance_of(replica)
-        limit_s = SILENT_STREAM_S if self.call.streamed else SILENT_WHOLE_S
-        limit_s += 2 * allowance.per_prompt_token_s * replica.unread_tokens
-        silent_s = min(now_s - replica.heard_s, exchange.silent_s(now_s))
-        has_room_for_a_probe = replica.sequences < allowance.max_sequences
-        if silent_s > limit_s and has_room_for_a_probe:
-            self.pool.replicas.suspect(replica, self.call)
+        allowance, call = self.pool.dispatcher.allowance_of(replica), self.call
+        self.pool.ejector.note_silence(
+            replica, call.route, allowance, exchange.silent_s(now_s), is_streamed=call.streamed
+        )
+        exchange.check_progress(now_s, replica.heard_s, is_suspect=bool(replica.ejected_for))
 
     def used_tokens(self) -> tuple[int, int]:
         """Prompt and output tokens: as reported, or else as far as they can be told."""
-        estimates = self.waiter.prompt_tokens, self.waiter.output_tokens
+        estimates = self.prompt_tokens, self.waiter.output_tokens
         return self.exchange.used_tokens(*estimates) if self.exchange else (0, 0)
 
     def learn(self, outcome: Outcome) -> None:
@@ -126,6 +137,8 @@ class Visit:
         prompt_tokens, output_tokens = self.used_tokens()
         if self.exchange.reply.prompt_tokens:
             self._estimator.correct(self.call.prompt, prompt_tokens)
+        if self.replica:
+            self.pool.buffering.note_answer(self.replica, self.exchange.reply)
         if self.cap_tokens:
             self.pool.ledger.withheld_tokens += self.uncapped_tokens - output_tokens
         elif self.call.route != EMBEDDINGS:
@@ -135,6 +148,12 @@ class Visit:
     def is_cut_short(self) -> bool:
         cap_tokens = self.cap_tokens
         return cap_tokens is not None and self.used_tokens()[1] >= cap_tokens * self.call.choices
+
+    def _charged_tokens(self) -> tuple[int, int]:
+        """For its tenant's turn in the queue. Free mistakes would always go ahead of others."""
+        if self.exchange and self.exchange.verdict in (Verdict.INVALID, Verdict.NOT_FOUND):
+            return self.waiter.prompt_tokens, round(self.waiter.output_tokens)
+        return self.used_tokens()
 
     def _expected_output_tokens(self) -> float:
         most = self.call.max_output_tokens
@@ -148,6 +167,8 @@ class Visit:
         patience_s = max(waiter.latest_start_s - now_s, 0)
         if self.pool is not self.model.default:
             patience_s /= 2  # the rest is for the default version, should this one not take it
+        if self._is_doubtful and waiter.size_bytes > _MOST_DOUBTFUL_BYTES:
+            patience_s = 0
         waiter.latest_start_s = now_s + patience_s
 
     def _may_wait(self) -> bool:
@@ -175,35 +196,70 @@ class Visit:
             self._price()
 
     async def _try(self, replica: Replica) -> web.StreamResponse | None:
-        """None if the replica never accepted the request."""
+        """None if it is to be tried elsewhere, or no replica could be reached."""
         caller, call, waiter = self._caller, self.call, self.waiter
         self.replica = replica
+        self._tries += 1
         if self.queue_s is None:
             self.queue_s = waiter.sent_s - self._now_s
             self.pool.ledger.queue_s.observe(self.queue_s)
+        if waiter.unread_tokens:
+            allowance = self.pool.dispatcher.allowance_of(replica)
+            self.pool.buffering.note_sent(replica, allowance, call.route)
         lines = headers.for_replica(caller.request.raw_headers)
         message = replica.endpoint.request(caller.target(call.route), lines, call.body)
         try:
             response = await caller.send(replica.endpoint, message, self._new_exchange)
         except OSError as error:
-            self.pool.replicas.eject(replica, call, str(error) or "no connection in time")
-            self.is_unreachable = not self._may_retry(replica)
-            return None
+            return self._after_no_reply(replica, error)
         finally:
             self.exchange = caller.exchange
-        if (exchange := self.exchange) and not caller.refusal:
-            if exchange.status == 429 and exchange.says(WAKING):
-                self.pool.replicas.note_waking(replica, call)
-                self.exchange = caller.exchange = None
-                return None
-            self._note_health(replica, exchange)
-            if exchange.status in NOT_ACCEPTED and self._may_retry(replica):
-                self.exchange = caller.exchange = None
-                return None
-            if exchange.status in KEY_STATUSES:  # passed on, it would blame the client's key
-                why = "The replica refused the gateway's own key."
-                return ApiError(502, "replica_key_refused", why).as_response()
+        if not self.exchange or caller.refusal:
+            return response
+        if self._is_tried_again(replica, self.exchange):
+            self.exchange = caller.exchange = None
+            return None
+        if self.exchange.status in KEY_STATUSES:  # passed on, it would blame the client's key
+            why = "The replica refused the gateway's own key."
+            return ApiError(502, "replica_key_refused", why).as_response()
         return response
+
+    def _after_no_reply(self, replica: Replica, error: OSError) -> web.StreamResponse | None:
+        if is_own_failure(error):
+            refusal = unavailable("gateway_overloaded", "The gateway has run out of connections.")
+            self._caller.cut(refusal)
+            return refusal.as_response()
+        if isinstance(error, UnheardError):
+            self.pool.ejector.note_reply(replica, self.call.route, Verdict.ABORTED, {})
+        else:
+            self.pool.ejector.note_unreachable(replica, self.call.route)
+        self.is_unreachable = not self._may_retry(replica, Verdict.ABORTED)
+        return None
+
+    def _is_tried_again(self, replica: Replica, exchange: Exchange) -> bool:
+        """Takes note of the reply."""
+        pool, route, verdict = self.pool, self.call.route, exchange.verdict
+        if verdict is None:
+            return False
+        if exchange.status == 429 and exchange.says(WAKING):
+            pool.ejector.note_waking(replica, route)
+            self._tries -= 1
+            return True
+        if verdict is Verdict.WRONG_MODEL and self.waiter.adapter:
+            verdict = exchange.verdict = Verdict.NOT_FOUND
+        pool.ejector.note_reply(replica, route, verdict, self._verdicts)
+        if (
+            verdict is Verdict.NOT_FOUND and replica.ejected_for
+        ):  # so it is not the client's mistake
+            exchange.verdict = Verdict.WRONG_MODEL
+        pool.context.note(self.call, self.prompt_tokens, verdict)
+        if verdict is Verdict.ANSWERED or exchange.is_streaming:
+            return False
+        if verdict in _FINAL and (
+            verdict in self._verdicts.values() or not is_in_doubt(replica, verdict)
+        ):
+            return False
+        return self._may_retry(replica, verdict)
 
     def _new_exchange(self) -> Exchange:
         caller, pool = self._caller, self.pool
@@ -217,17 +273,9 @@ class Visit:
         exchange.on_token_gap = pool.ledger.new_gaps_s.append
         return exchange
 
-    def _may_retry(self, replica: Replica) -> bool:
-        self._tried.append(replica)
-        self.waiter.avoids = self._tried
-        is_worth_it = len(self._tried) < MAX_REPLICAS_TRIED and not self._caller.refusal
-        return is_worth_it and self.pool.may_retry(self.waiter)
-
-    def _note_health(self, replica: Replica, exchange: Exchange) -> None:
-        replicas = self.pool.replicas
-        if exchange.error and exchange.error.code != "reply_too_large":
-            replicas.eject(replica, self.call, str(exchange.error))
-        elif exchange.reply.failed or blames_upstream(exchange.status):
-            replicas.note_error_reply(replica, self.call, exchange.status)
-        elif exchange.status < 300:
-            replica.note_success(monotonic())
+    def _may_retry(self, replica: Replica, verdict: Verdict) -> bool:
+        self._verdicts[replica] = verdict
+        self.waiter.avoids = self._verdicts
+        if self._tries >= MAX_REPLICAS_TRIED or self._caller.refusal:
+            return False
+        return self.pool.may_retry(self.waiter, adds_load=verdict not in _NO_LOAD)

@@ -66,12 +66,14 @@ class Engine:
         self._profile = profile
         self._prompt, self._output = max(round(prompt_tokens), 1), max(round(output_tokens), 1)
         self._context = self._prompt + self._output // 2
-        by_budget = profile.max_batch_tokens * self._output // (self._prompt + self._output)
+        self._steps = self._output / profile.tokens_per_step
+        by_budget = int(profile.max_batch_tokens * self._steps // (self._prompt + self._output))
         most = min(profile.max_sequences, profile.kv_tokens // self._context, by_budget)
         self.batches = range(1, max(most, 1) + 1)
 
     def token_gap_s(self, batch: int) -> float:
-        return self._profile.step_s(self._prefill_tokens(batch), batch, batch * self._context)
+        step_s = self._profile.step_s(self._prefill_tokens(batch), batch, batch * self._context)
+        return step_s / self._profile.tokens_per_step
 
     def requests_per_s(self, batch: int) -> float:
         return batch / (self._output * self.token_gap_s(batch))
@@ -86,7 +88,7 @@ class Engine:
         return self.requests_per_s(bisect_left(self.batches, True, key=is_late) or self.batches[-1])
 
     def _prefill_tokens(self, batch: int) -> int:
-        return math.ceil(batch * self._prompt / self._output)
+        return math.ceil(batch * self._prompt / self._steps)
 
     def _ttft_s(self, batch: int) -> float:
         profile, tokens = self._profile, self._prompt + self._prefill_tokens(batch)

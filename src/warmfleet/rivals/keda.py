@@ -133,7 +133,7 @@ def _waiting(capacity: Capacity, replicas: int) -> float:
 
 
 def _running(capacity: Capacity, replicas: int) -> float:
-    return _waiting(capacity, replicas) * capacity.mix.outputs.mean
+    return _waiting(capacity, replicas) * capacity.answer_steps
 
 
 def _kv_use(capacity: Capacity, replicas: int) -> float:

@@ -78,7 +78,10 @@ class Calibration:
         )
 
 
-def calibrate(runs: Sequence[Run], known_limits: Mapping[str, int]) -> Calibration:
+def calibrate(
+    runs: Sequence[Run], known_limits: Mapping[str, int], tokens_per_step: float = 1.0
+) -> Calibration:
+    """Speculation that `tokens_per_step` leaves out is fitted as shorter steps."""
     longest_tokens = max(LengthSample.of(run.load.requests).longest_tokens for run in runs)
     if known_limits.get("kv_tokens", math.inf) < longest_tokens:
         raise InputError(
@@ -86,9 +89,9 @@ def calibrate(runs: Sequence[Run], known_limits: Mapping[str, int]) -> Calibrati
             f"request, of {longest_tokens:,}. Check --kv-tokens."
         )
     limits, reached = _first_limits(runs, known_limits, longest_tokens)
-    times_s, units_s = _first_times(runs)
+    times_s, units_s = _first_times(runs, tokens_per_step)
     fields: dict[str, Any] = dict(zip(_TIMES, times_s, strict=True)) | limits
-    profile = _fit_times(Profile(**fields), units_s, runs)
+    profile = _fit_times(Profile(**fields, tokens_per_step=tokens_per_step), units_s, runs)
     if reached and all(run.timings for run in runs):
         profile, reached = _without_idle_limits(profile, reached, runs)
     # If two limits would each explain the queue, both are kept, and neither is known.
@@ -123,7 +126,7 @@ def _as_modelled(run: Run) -> Load:
     return replace(run.load, until_s=math.inf) if run.timings else run.load
 
 
-def _first_times(runs: Sequence[Run]) -> tuple[Floats, Floats]:
+def _first_times(runs: Sequence[Run], tokens_per_step: float) -> tuple[Floats, Floats]:
     """A guess at each term, and its unit: the size at which it alone would explain some run.
 
     In the steady state a step takes `base` and, for the load's share of its time, the rest.
@@ -132,7 +135,8 @@ def _first_times(runs: Sequence[Run]) -> tuple[Floats, Floats]:
     for run in runs:
         (prompt, output), (ttft_s, tpot_s, rate) = run.lengths, run.means
         prompts, context = rate * prompt * (run.load.clients > 1), prompt + output / 2
-        rows.append([1 / tpot_s, prompts, rate * output * (1 + context / _USUAL_TOKENS), 0])
+        step_s, steps = tpot_s * tokens_per_step, output / tokens_per_step
+        rows.append([1 / step_s, prompts, rate * steps * (1 + context / _USUAL_TOKENS), 0])
         if not _was_queued(run):
             rows.append([1 / ttft_s, prompt / ttft_s, 0, 1 / ttft_s])
     terms = np.array([row for row in rows if np.isfinite(row).all()])

@@ -36,7 +36,7 @@ def steady(
     span_s: float | None = None,
 ) -> Timings:
     """Without a span, for as long as is quick to simulate."""
-    steps_each = min(lengths.means[1] + 1, 1 / (rate * profile.base_s))
+    steps_each = min(lengths.means[1] / profile.tokens_per_step + 1, 1 / (rate * profile.base_s))
     count = np.clip(_STEPS / steps_each, _FEWEST_REQUESTS, _MOST_REQUESTS)
     count = int(min(count, rate * span_s + 1) if span_s else count)
     timings = simulate(profile, Load(at_rate(lengths, rate, count, arrivals)))

@@ -8,6 +8,9 @@ from typing import IO, Literal
 import msgspec
 
 from warmfleet.gateway.batch.records import Line, Mistake, Result, Status, new_id
+from warmfleet.gateway.fetch import Fetched
+from warmfleet.gateway.replies import EngineError
+from warmfleet.gateway.verdict import Verdict
 
 MOST_LINES = 50_000
 _QUOTED_CHARACTERS, _REASON_CHARACTERS = 1000, 200
@@ -34,17 +37,6 @@ class _Body(msgspec.Struct):
     model: str
     stream: bool | None = None
     background: object = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    input_tokens: int = 0  # as /v1/responses calls them
-    output_tokens: int = 0
-
-
-class _Answer(msgspec.Struct):
-    usage: _Usage | None = None
 
 
 def read_request(text: str | bytes, models: Collection[str]) -> tuple[Request, str]:
@@ -124,21 +116,25 @@ class Reader:
         return Line(request.custom_id, bytes(request.body))
 
 
-def answered(batch_id: str, number: int, line: Line, status: int, body: bytes) -> Result:
-    """An engine's refusal goes to the error file, with its status and its words."""
-    try:
-        body.decode()
-        shown: object = msgspec.Raw(msgspec.json.format(body, indent=-1))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+def answered(batch_id: str, number: int, line: Line, fetched: Fetched) -> Result:
+    """Only a whole answer goes to the output file. A refusal keeps its status and its words."""
+    status, body, verdict = fetched.status, fetched.body, fetched.verdict
+    if verdict is Verdict.ABORTED:
+        why = "Each time that it was sent, the replica aborted it or broke off its reply."
+        return failed(batch_id, number, line, "replica_failed", why)
+    shown = None if verdict is Verdict.NO_ANSWER else _on_one_line(body)
+    if shown is None:
         said = body[:_QUOTED_CHARACTERS].decode(errors="replace")
-        why = f"The replica's answer, with status {status}, is not JSON: {said}"
+        why = f"The replica's reply, with status {status}, is not an answer in JSON: {said}"
         return failed(batch_id, number, line, "invalid_answer", why)
+    if status < 300 and verdict is not Verdict.ANSWERED:  # or a reader would take it for a success
+        status = (fetched.reply.error or EngineError()).status or 500
     response = {"status_code": status, "request_id": new_id("req_"), "body": shown}
     result = Result(batch_id=batch_id, number=number, text=_text(line, response, None))
-    if status < 300:
-        usage, result.is_good = _usage_in(body), True
-        result.prompt_tokens = usage.prompt_tokens or usage.input_tokens
-        result.output_tokens = usage.completion_tokens or usage.output_tokens
+    if verdict is Verdict.ANSWERED:
+        result.is_good = True
+        result.prompt_tokens = fetched.reply.prompt_tokens or 0
+        result.output_tokens = fetched.reply.output_tokens or 0
     return result
 
 
@@ -153,12 +149,12 @@ def not_run(batch_id: str, number: int, line: Line, ending: Status) -> Result:
     return result
 
 
-def _usage_in(body: bytes) -> _Usage:
+def _on_one_line(body: bytes) -> msgspec.Raw | None:
     try:
-        usage = msgspec.json.decode(body, type=_Answer).usage or _Usage()
-    except msgspec.ValidationError:
-        return _Usage()
-    return usage if all(0 <= each < 2**31 for each in msgspec.structs.astuple(usage)) else _Usage()
+        body.decode()
+        return msgspec.Raw(msgspec.json.format(body, indent=-1))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
 
 
 def _text(line: Line, response: object, error: object) -> bytes:

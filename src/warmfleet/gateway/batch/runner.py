@@ -101,6 +101,8 @@ class Runner:
         for batch in running:
             if batch.taken < batch.total and (count := self._wanted(batch)):
                 self._hand_out(await asyncio.to_thread(self._worker.take, batch.id, count))
+        for sender in self._senders.values() if running else ():
+            sender.check_progress(time.monotonic())
         self._report_backlogs()
         return _BUSY_TURN_S if running else _QUIET_TURN_S
 

@@ -4,31 +4,38 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 
 from warmfleet.core.filler import Filler
 from warmfleet.core.tickets import Ticket, price
-from warmfleet.gateway.api import NOT_ACCEPTED, ApiError, blames_upstream
+from warmfleet.errors import is_own_failure
+from warmfleet.gateway.api import ApiError
 from warmfleet.gateway.batch import lines
 from warmfleet.gateway.batch.records import Batch, Result
 from warmfleet.gateway.batch.worker import Held
 from warmfleet.gateway.call import Call, read_call
+from warmfleet.gateway.ejection import is_in_doubt
 from warmfleet.gateway.exchange import WHOLE_REPLY_TIMEOUT_S
-from warmfleet.gateway.fetch import ReplyTooLargeError, fetch
+from warmfleet.gateway.fetch import Fetched, ReplyTooLargeError, fetch
 from warmfleet.gateway.models import Model
 from warmfleet.gateway.replicas import Replica
+from warmfleet.gateway.replies import Reply
+from warmfleet.gateway.verdict import Verdict
 
 MOST_FAILURES = 6
 FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 1.0, 60.0
 _FEWEST_IN_HAND = 32
 _MOST_IN_HAND_BYTES = 2**26
+_NO_REPLY = Fetched(0, b"", Reply(), Verdict.ABORTED)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class _Errand(Ticket):
     held: Held
     call: Call
+    estimate: int  # of its prompt tokens, however unlikely
+    verdicts: dict[Replica, Verdict] = field(default_factory=dict)  # of those that failed it
     failures: int = 0
     rests: int = 0  # each is twice as long
     replica: Replica | None = None
@@ -57,16 +64,20 @@ class Sender:
         batch = held.batch
         try:
             call = read_call(batch.endpoint, held.line.body)
+            if too_long := self._pool.context.refusal(call):
+                raise too_long
         except ApiError as error:
             self._on_result(lines.failed(batch.id, held.number, held.line, error.code, str(error)))
             return
         allowance = self._pool.dispatcher.allowance
         sequences = min(call.sequences, allowance.max_sequences)
         most = math.inf if call.max_output_tokens is None else call.max_output_tokens
+        estimate = self._model.estimators[batch.tenant].estimate(call.prompt)
         errand = _Errand(
             held=held,
             call=call,
-            prompt_tokens=self._model.estimators[batch.tenant].estimate(call.prompt),
+            estimate=estimate,
+            prompt_tokens=self._pool.context.credible_tokens(call, estimate),
             output_tokens=min(self.output_tokens(batch), sequences * most),
             sequences=sequences,
             is_streamed=False,
@@ -95,6 +106,16 @@ class Sender:
             self._ready = deque(each for each in self._ready if each in self._errands)
             self._pool.advance()
         return [errand.held for errand in dropped]
+
+    def check_progress(self, now_s: float) -> None:
+        """With no other traffic, nothing else would find a replica that has hung."""
+        for replica, errands in list(self._filler.running.items()):
+            oldest = next(iter(errands))
+            assert oldest.replica
+            allowance, silent_s = self._pool.dispatcher.allowance_of(replica), now_s - oldest.sent_s
+            self._pool.ejector.note_silence(
+                oldest.replica, oldest.call.route, allowance, silent_s, is_streamed=False
+            )
 
     # Called by the pool.
 
@@ -130,49 +151,57 @@ class Sender:
         self._ready.appendleft(errand)
 
     async def _run(self, errand: _Errand, replica: Replica) -> None:
-        call, endpoint, is_sent = errand.call, replica.endpoint, False
-        status, body, failure, excess = 0, b"", "", ""
-        idle = endpoint.take_idle()
-        try:
-            async with asyncio.timeout(WHOLE_REPLY_TIMEOUT_S):
-                connection, is_sent = idle or await endpoint.connect(), True
-                status, body = await fetch(connection, endpoint, call.route, call.body)
-        except ReplyTooLargeError as error:
-            excess = str(error)
-        except OSError as error:
-            failure = str(error) or "it did not answer in time"
+        route, outcome = errand.call.route, await self._send(errand.call, replica)
         self._filler.finish(replica, errand, monotonic())
-        self._leave(errand, is_answered=0 < status < 300)
-        errand.failures += is_sent and status not in NOT_ACCEPTED
-        if failure and not idle:  # a healthy server may close an idle connection
-            self._pool.replicas.eject(replica, call, failure)
-        elif blames_upstream(status) and status not in NOT_ACCEPTED:
-            # One that fails fast attracts every line. A probe tells it from a faulty line.
-            self._pool.replicas.suspect(replica, call)
-        if excess:
-            self._fail(errand, "reply_too_large", excess)
+        is_answered = isinstance(outcome, Fetched) and outcome.verdict is Verdict.ANSWERED
+        self._leave(errand, is_answered=is_answered)
+        if isinstance(outcome, Fetched):
+            self._conclude(errand, replica, outcome)
+        elif isinstance(outcome, ReplyTooLargeError):
+            self._fail(errand, "reply_too_large", str(outcome))
         else:
-            self._conclude(errand, status, body, failure)
+            if not is_own_failure(outcome):
+                self._pool.ejector.note_unreachable(replica, route)
+            self._rest(errand)
         self._pool.advance()
 
-    def _conclude(self, errand: _Errand, status: int, body: bytes, failure: str) -> None:
-        if (failure or blames_upstream(status)) and errand.failures < MOST_FAILURES:
-            rest_s = min(FIRST_BACKOFF_S * 2 ** min(errand.rests, 10), _LONGEST_BACKOFF_S)
-            errand.rests += 1
-            errand.pending = asyncio.get_running_loop().call_later(rest_s, self._retry, errand)
-            return
-        if failure:
-            why = f"It failed {MOST_FAILURES} times. On the last replica: {failure}."
-            self._fail(errand, "replica_failed", why)
-            return
-        held = errand.held
-        result = lines.answered(held.batch.id, held.number, held.line, status, body)
+    @staticmethod
+    async def _send(call: Call, replica: Replica) -> Fetched | OSError:
+        endpoint = replica.endpoint
+        try:
+            async with asyncio.timeout(WHOLE_REPLY_TIMEOUT_S) as limit:
+                # A healthy server may close an idle connection just as it is taken.
+                idle = endpoint.take_idle()
+                if idle and (fetched := await fetch(idle, endpoint, call.route, call.body)).status:
+                    return fetched
+                return await fetch(await endpoint.connect(), endpoint, call.route, call.body)
+        except OSError as error:
+            return _NO_REPLY if limit.expired() else error
+
+    def _conclude(self, errand: _Errand, replica: Replica, fetched: Fetched) -> None:
+        call, held, verdict = errand.call, errand.held, fetched.verdict
+        if verdict is Verdict.WRONG_MODEL and call.model != self._model.name:  # an adapter
+            verdict = Verdict.NOT_FOUND
+        self._pool.ejector.note_reply(replica, call.route, verdict, errand.verdicts)
+        self._pool.context.note(call, errand.estimate, verdict)
+        if verdict is not Verdict.ANSWERED:
+            errand.verdicts[replica] = verdict
+            # What a replica does while it is known to be failing is not held against the line.
+            errand.failures += verdict is not Verdict.BUSY and not replica.ejected_for
+            most_failures = _most_failures(replica, verdict)
+            if errand.failures < most_failures or (most_failures > 1 and replica.probing):
+                self._rest(errand)
+                return
+        result = lines.answered(held.batch.id, held.number, held.line, fetched)
         if result.prompt_tokens:
-            self._model.estimators[held.batch.tenant].correct(
-                errand.call.prompt, result.prompt_tokens
-            )
+            self._model.estimators[held.batch.tenant].correct(call.prompt, result.prompt_tokens)
         self._forget(errand)
         self._on_result(result)
+
+    def _rest(self, errand: _Errand) -> None:
+        rest_s = min(FIRST_BACKOFF_S * 2 ** min(errand.rests, 10), _LONGEST_BACKOFF_S)
+        errand.rests += 1
+        errand.pending = asyncio.get_running_loop().call_later(rest_s, self._retry, errand)
 
     def _fail(self, errand: _Errand, code: str, message: str) -> None:
         held = errand.held
@@ -195,3 +224,10 @@ class Sender:
         self._held_bytes -= len(errand.call.body)
         if not self._errands:
             self._pool.batch = None
+
+
+def _most_failures(replica: Replica, verdict: Verdict) -> int:
+    """A second try lets a probe show whether a refusal was the replica's fault."""
+    if verdict is Verdict.INVALID:
+        return 2 if is_in_doubt(replica, verdict) else 1
+    return 2 if verdict is Verdict.NOT_FOUND else MOST_FAILURES

@@ -14,7 +14,8 @@ import msgspec
 from warmfleet.core.failures import as_clause
 from warmfleet.core.samples import EngineSample
 from warmfleet.errors import WarmfleetError
-from warmfleet.gateway.replies import EventReader, Reply
+from warmfleet.gateway.replies import EventReader, Reply, read_whole
+from warmfleet.gateway.verdict import Verdict, describe, judge
 from warmfleet.signals.scrape import LONGEST_SCRAPE_S, ScrapeError, scrape
 
 Api = Literal["chat", "completions"]
@@ -50,6 +51,7 @@ class Answer:
     is_counted: bool = False  # by the server
     is_short: bool = False
     error: str | None = CUT
+    verdict: Verdict | None = None  # if the server replied
 
 
 class Client:
@@ -93,8 +95,12 @@ class Client:
                 if response.status == 200:
                     answer.error = await _read_stream(response, answer)
                 else:
-                    said = (await response.content.read(_SHOWN_BYTES)).decode(errors="replace")
-                    answer.error = as_clause(f"HTTP {response.status}: {said}")
+                    said, reply = await response.content.read(_SHOWN_BYTES), Reply()
+                    read_whole(said, reply, 0.0)
+                    answer.verdict = judge(response.status, reply)
+                    answer.error = as_clause(
+                        f"HTTP {response.status}: {said.decode(errors='replace')}"
+                    )
         except (aiohttp.ClientError, OSError) as error:
             answer.error = as_clause(f"{type(error).__name__}: {error}")
 
@@ -131,10 +137,13 @@ async def _read_stream(response: aiohttp.ClientResponse, answer: Answer) -> str 
                 answer.gaps_s.extend([(now_s - last_s) / new] * new)
             answer.first_token_s, seen, last_s = reply.first_token_s, seen + new, now_s
     reader.finish(time.monotonic())
-    if reply.failed:
-        return "an error inside the stream"
+    answer.verdict = judge(response.status, reply)
     if reply.finished_s is None:
         return "the stream ended before the reply" if seen else "the reply was no event stream"
+    if reply.error:
+        return as_clause(f"an error inside the stream: {reply.error.message}").rstrip(":")
+    if answer.verdict is not Verdict.ANSWERED:
+        return describe(0, answer.verdict)
     asked_tokens, answer.ended_s = answer.output_tokens, reply.finished_s
     answer.first_token_s = reply.first_token_s or reply.finished_s
     prompt_tokens = _credible(reply.prompt_tokens, answer.prompt_tokens + _TEMPLATE_TOKENS)

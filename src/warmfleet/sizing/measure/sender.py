@@ -13,6 +13,7 @@ import uvloop
 
 from warmfleet.core.samples import EngineSample
 from warmfleet.errors import WarmfleetError
+from warmfleet.gateway.verdict import Verdict
 from warmfleet.sizing.measure.client import CUT, Answer, Client, Server
 from warmfleet.sizing.measure.prompts import Prompts
 from warmfleet.sizing.measure.step import Step
@@ -189,7 +190,7 @@ async def _drain(open_asks: dict[asyncio.Task[None], Answer], silence_s: float) 
 
 def _is_lost(answer: Answer) -> bool:
     """A refusal, such as a 429, comes from a server that works."""
-    return answer.error is not None and not answer.error.startswith("HTTP 4")
+    return answer.error is not None and answer.verdict not in (Verdict.INVALID, Verdict.BUSY)
 
 
 def _rows(requests: Requests) -> Iterator[tuple[float, int, int]]:
