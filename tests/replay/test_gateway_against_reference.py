@@ -80,6 +80,7 @@ def play_both(seed):
         max_sequences=int(random.choice([4, 16, 128])),
         max_batch_tokens=int(random.choice([256, 2048])),
         kv_tokens=int(random.choice([2500, 20_000, 400_000])),
+        tokens_per_step=3 if seed % 5 == 4 else 1,
     )
     settings = pool(
         Objective(3, 0.15),
