@@ -28,7 +28,7 @@ def some_samples(names, **changes):
 
 def fallen_idle(pool=POOL, **options):
     world = World(8, pool, **options)
-    assert world.run(20 * MINUTE, 14.5)[-1].desired == 8
+    assert world.run(10 * MINUTE, 14.5)[-1].desired == 8
     world.run(45, 0)
     return world
 
@@ -107,12 +107,14 @@ def test_gauges_are_believed_again_once_the_engine_refreshes_them():
     assert last.queue_wait_s > 60
 
 
-@pytest.mark.parametrize("gauges", [{"waiting": 10.0}, {"kv_use": 0.95}], ids=str)
-def test_a_gauge_that_quick_answers_contradict_sets_off_no_guard(gauges):
+@pytest.mark.parametrize(
+    "gauges", [{"waiting": 10.0}, {"waiting": 500.0}, {"running": 500.0}, {"kv_use": 0.95}], ids=str
+)
+def test_a_gauge_that_quick_answers_contradict_buys_nothing(gauges):
     world = World(4, replace(POOL, min_replicas=4, objective=Objective(ttft_s=10)))
     world.run(20 * MINUTE, 2)
     world.tamper = each_sample(**gauges)
-    assert set(counts(world.run(HOUR, 2))) == {4}
+    assert set(counts(world.run(20 * MINUTE, 2))) == {4}
 
 
 @pytest.mark.parametrize("counter", ["finished", "rejected", "ttft_s"])

@@ -97,6 +97,6 @@ def test_the_sentence_and_the_count_agree(seed):
         carries = figure(r"carries ([\d,.]*\d)", sentence)
         if peak > 1.01 * wanted * carries:
             assert figure(rf"too high for {wanted:.0f} is (\d+)%", sentence) >= 3 or decision.breach
-            assert "cost more than they save" in sentence or decision.breach
+            assert "costs more than it saves" in sentence or decision.breach
         if peak < 0.99 * (wanted - 1) * carries:
             assert "headroom" in sentence or decision.breach

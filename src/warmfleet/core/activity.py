@@ -53,6 +53,10 @@ class Activity:
     def histogram(self, which: int) -> Histogram | None:
         return self.layout.histogram(self.total, which)
 
+    def count(self, which: int) -> float:
+        """The observations that a histogram gained."""
+        return self.total[self.layout.count_column(which)]
+
 
 class ActivityMeter:
     """Keeps the last readings, to difference the next against."""

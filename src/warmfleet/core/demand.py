@@ -30,6 +30,7 @@ UNKNOWN: Demand = (math.nan,) * 5
 
 _DEEP_QUEUE_S = 20.0
 _BATCH_DOUBT = 1.25
+_MOST_IN_PREFILL = 8  # on a replica; any other request that begins to run has a first token
 _UNRECORDED_FINISHES = 10  # a page may be written between a counter and its histograms
 
 
@@ -103,7 +104,7 @@ class RecentLengths:
         prompts = _lengths(engines, PROMPT_LENGTHS, PROMPT_TOKENS)
         outputs = _lengths(engines, OUTPUT_LENGTHS, OUTPUT_TOKENS)
         read, written = engines.total[PROMPT_TOKENS], engines.total[OUTPUT_TOKENS]
-        first_tokens = engines.total[engines.layout.spans[TTFT].stop - 2]
+        first_tokens = engines.count(TTFT)
         if math.isnan(first_tokens + engines.running):
             return prompts, outputs
         if written == (outputs.total if outputs else 0):  # SGLang counts tokens only at a finish
@@ -128,7 +129,7 @@ class RecentLengths:
 def _lengths(engines: Activity, histogram: int, counter: int) -> Histogram | None:
     finished, tokens = engines.total[FINISHED], engines.total[counter]
     totals_only = Histogram((), (), finished, tokens) if finished > 0 and tokens >= 0 else None
-    if engines.total[engines.layout.spans[histogram].stop - 2] == 0:
+    if engines.count(histogram) == 0:
         return None  # the histogram is there, and saw no such finish
     return engines.histogram(histogram) or totals_only
 
@@ -163,8 +164,7 @@ def offered_demand(
 
 def _knows_departures(gateway: GatewayActivity, engines: Activity) -> bool:
     """Whether they were its own clients. It tells a new request from a retry or dropped batch."""
-    first_tokens = engines.total[engines.layout.spans[TTFT].stop - 2]
-    return gateway.has_batch or first_tokens <= 2 * gateway.sent
+    return gateway.has_batch or engines.count(TTFT) <= 2 * gateway.sent
 
 
 def _concurrency(engines: Activity, gateway: GatewayActivity | None) -> float:
@@ -195,8 +195,7 @@ def finished_requests(engines: Activity, lengths: RecentLengths) -> float:
     if math.isnan(engines.total[FINISHED]) and lengths.is_known:
         return engines.total[OUTPUT_TOKENS] / lengths.outputs.mean
     # Each finish is in these histograms too, so a counter that runs far ahead of them all is wrong.
-    spans = (engines.layout.spans[which] for which in (LATENCY, PROMPT_LENGTHS, OUTPUT_LENGTHS))
-    counts = [count for span in spans if (count := engines.total[span.stop - 2]) >= 0]
+    counts = [n for n in map(engines.count, (LATENCY, PROMPT_LENGTHS, OUTPUT_LENGTHS)) if n >= 0]
     is_ahead = counts and engines.total[FINISHED] > 2 * max(counts) + _UNRECORDED_FINISHES
     return max(counts) if is_ahead else engines.total[FINISHED]
 
@@ -210,7 +209,8 @@ def _counted_per_s(engines: Activity, lengths: RecentLengths) -> float:
     finished = finished_requests(engines, lengths)
     arrivals = finished + engines.departures + engines.total[WAITING]
     if not math.isnan(engines.total[RUNNING]):  # Triton by itself does not say
-        arrivals += engines.total[RUNNING]
+        most = engines.count(TTFT) + _MOST_IN_PREFILL * len(engines.ids)
+        arrivals += most if engines.total[RUNNING] > most else engines.total[RUNNING]
     # An idle engine that turns a request away would do so however many replicas there were.
     is_idle = finished == 0 and engines.running + engines.waiting == 0
     if engines.total[REJECTED] > 0 and not is_idle:

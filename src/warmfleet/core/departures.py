@@ -31,7 +31,7 @@ class DepartureCounter:
 
     def count(self, ids: tuple[str, ...], layout: Layout, before: Floats, after: Floats) -> float:
         """Those that left between the two readings."""
-        first_tokens = layout.spans[TTFT].stop - 2
+        first_tokens = layout.count_column(TTFT)
         most = after[:, first_tokens] - after[:, FINISHED]
         least = most - after[:, RUNNING]
         earlier, self._totals, departures = self._totals, {}, 0.0

@@ -245,9 +245,7 @@ def _margin(decision: Decision) -> list[str]:
     count, clauses = sizing.worth.to_order, []
     for_peak = math.ceil((sizing.expected_peak + sizing.backlog) / sizing.per_replica)
     if count < for_peak:
-        clauses.append(
-            f"the peak would take {for_peak}, but more than {count} cost more than they save"
-        )
+        clauses.append(f"the peak would take {for_peak}, but one more costs more than it saves")
     elif count > max(for_peak, 1):
         clauses.append(f"the peak takes {for_peak}, and {count} leave headroom for a higher one")
     if (stand_ins := decision.wanted - count) > 0 and decision.census.stand_ins:

@@ -39,6 +39,7 @@ _UNWITNESSED_TICKS = 120  # with only the doubted pages to go by, which may all 
 _PROBE_MOVES = 2  # a probe may straddle a scrape; a page that moves more often has traffic
 _SHORT_WAIT = 0.25  # of the wait that a standing queue implies
 _SHORT_WAIT_TICKS = 2  # fewer than a guard takes to act
+_LEAP = 8  # requests
 _GAUGES, _HELD = slice(RUNNING, KV_USE + 1), slice(RUNNING, WAITING + 1)
 _SIGNS_OF_WORK = [STEPS, OUTPUT_TOKENS, DECODE_GAPS, KV_USE]
 _FIRST_TOKENS, _FIRST_TOKEN_S = FIRST_HISTOGRAM, FIRST_HISTOGRAM + 1  # in `_without_buckets`
@@ -123,22 +124,30 @@ class GaugeCheck:
 
     def _check_queues(self, ids: tuple[str, ...], before: Floats, after: Floats) -> None:
         """A queue that stands through a tick makes those served wait (Little's law)."""
-        standing = np.minimum(before[:, WAITING], after[:, WAITING])
         earlier, self._short_wait_ticks = self._short_wait_ticks, {}
-        for row in np.flatnonzero(standing > 0).tolist():
-            with np.errstate(invalid="ignore"):  # garbled numbers prove nothing
-                name, change = ids[row], (after[row] - before[row]).tolist()
-            served, waited_s = change[_FIRST_TOKENS], change[_FIRST_TOKEN_S]
-            if math.isnan(served):
-                served, waited_s = change[QUEUE_WAITS], change[QUEUE_S]
+        for row in np.flatnonzero(after[:, WAITING] > 0).tolist():
+            name, was, now = ids[row], before[row].tolist(), after[row].tolist()
+            count, total = _FIRST_TOKENS, _FIRST_TOKEN_S
+            if math.isnan(now[count]):
+                count, total = QUEUE_WAITS, QUEUE_S
+            served, waited_s = now[count] - was[count], now[total] - was[total]
+            # A real burst also takes the free slots. One that does not is doubted for a tick.
+            is_leap = (
+                now[WAITING] - was[WAITING] > 2 * now[RUNNING] + _LEAP
+                and now[RUNNING] <= 1.5 * was[RUNNING] + 2
+            )
+            queue = now[WAITING] if is_leap else min(was[WAITING], now[WAITING])
             ticks = earlier.get(name, 0)
-            if served > 0 and waited_s >= 0 and math.isfinite(standing[row]):
-                implied_s = change[AT_S] * min(standing[row], served)
+            if served > 0 and waited_s >= 0 and 0 < queue < math.inf:
+                implied_s = (now[AT_S] - was[AT_S]) * min(queue, served)
                 ticks = ticks + 1 if waited_s < _SHORT_WAIT * implied_s else 0
-                if ticks >= _SHORT_WAIT_TICKS:
-                    self._false_queues[name] = standing[row]
+                if ticks >= (1 if is_leap else _SHORT_WAIT_TICKS):
+                    self._false_queues[name] = queue
                 elif not ticks:
                     self._false_queues.pop(name, None)
+            elif 0 < ticks < _SHORT_WAIT_TICKS:  # nobody was served, as a real queue would have it
+                ticks = 0
+                self._false_queues.pop(name, None)
             self._short_wait_ticks[name] = ticks
 
     def _judged(self, snapshot: Snapshot, believed: dict[str, Floats]) -> CheckedGauges:
@@ -178,8 +187,13 @@ class GaugeCheck:
         self._false_queues = {name: n for name, n in self._false_queues.items() if n > 0}
         rows = zip(readings.ids, values[:, _HELD], readings.values[:, _HELD], strict=True)
         self._believed = {name: held for name, held, shown in rows if (held < shown).any()}
-        stuck = [name for name, each in self._suspects.items() if each.is_stuck]
-        doubts = Doubts(tuple(to_probe), tuple(sorted({*stuck, *self._false_queues})), tuple(empty))
+        stuck = {name for name, each in self._suspects.items() if each.is_stuck}
+        stuck |= {
+            name
+            for name in self._false_queues
+            if self._short_wait_ticks.get(name, 0) > _SHORT_WAIT_TICKS
+        }
+        doubts = Doubts(tuple(to_probe), tuple(sorted(stuck)), tuple(empty))
         is_in_demand = quiet_s < self._witnessed_s
         return CheckedGauges(replace(readings, values=values), doubts, working, hung, is_in_demand)
 

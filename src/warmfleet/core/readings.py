@@ -69,6 +69,9 @@ class Layout:
     def width(self) -> int:
         return int(self.spans[-1].stop)
 
+    def count_column(self, which: int) -> int:
+        return int(self.spans[which].stop) - 2
+
     def histogram(self, row: Sequence[float], which: int) -> Histogram | None:
         """One histogram of a row, if it holds any observation."""
         *at_most, count, total = row[self.spans[which]]
