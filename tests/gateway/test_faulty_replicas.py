@@ -141,6 +141,14 @@ async def test_a_clients_mistake_ejects_nobody_and_spends_no_budget(rig, refusal
     assert sum(len(each.requests) - len(real(each)) for each in engines) <= 6
 
 
+@pytest.mark.parametrize("is_alive", [True, False])
+async def test_a_responses_stream_that_a_working_engine_drops_is_the_clients_mistake(rig, is_alive):
+    dropped = [STREAM_HEAD, chunk(event({"type": "response.created"})), HANG_UP]
+    await rig.start(lambda each: [ANSWER] if is_probe(each) and is_alive else dropped)
+    status, _ = await rig.ask("/v1/responses", stream=True)
+    assert (status, rig.outcomes) == ((400, {"invalid": 1}) if is_alive else (502, {"failed": 1}))
+
+
 async def test_a_request_that_makes_every_engine_fail_ejects_nobody(rig):
     await rig.start(*[lambda each: [ANSWER if is_probe(each) else whole({}, 500)]] * 2)
     for _ in range(30):

@@ -83,6 +83,11 @@ class Exchange:
         return self._heard_s if self._heard_s > self._sent_s else -math.inf
 
     @property
+    def broke_off_before_prefill(self) -> bool:
+        is_broken = self.error is not None and self.error.code == "replica_failed"
+        return is_broken and self._events is not None and self.reply.begun_s is None
+
+    @property
     def _awaits_client(self) -> bool:
         return self._catching_up is not None or self._connection is None
 

@@ -11,7 +11,7 @@ from warmfleet.core import lanes
 from warmfleet.core.tickets import price
 from warmfleet.errors import is_own_failure
 from warmfleet.gateway import headers
-from warmfleet.gateway.api import COMPLETIONS, EMBEDDINGS, ApiError, unavailable
+from warmfleet.gateway.api import COMPLETIONS, EMBEDDINGS, RESPONSES, ApiError, unavailable
 from warmfleet.gateway.call import Call
 from warmfleet.gateway.caller import Caller, UnheardError
 from warmfleet.gateway.ejection import is_in_doubt
@@ -19,6 +19,7 @@ from warmfleet.gateway.exchange import Exchange
 from warmfleet.gateway.ledger import Outcome
 from warmfleet.gateway.models import Model
 from warmfleet.gateway.pool import GatewayPool, Waiter
+from warmfleet.gateway.probe import Condition
 from warmfleet.gateway.replicas import Replica
 from warmfleet.gateway.verdict import Verdict
 from warmfleet.gateway.vertex import WAKING
@@ -216,6 +217,11 @@ class Visit:
             self.exchange = caller.exchange
         if not self.exchange or caller.refusal:
             return response
+        if call.route == RESPONSES and await self._is_refusal_in_disguise(replica, self.exchange):
+            self.exchange.verdict = Verdict.INVALID
+            why = "The engine dropped this request unread, and answers others. Check its fields."
+            refusal = ApiError(400, "request_dropped", why)
+            return response if self.exchange.is_streaming else refusal.as_response()
         if self._is_tried_again(replica, self.exchange):
             self.exchange = caller.exchange = None
             return None
@@ -235,6 +241,13 @@ class Visit:
             self.pool.ejector.note_unreachable(replica, self.call.route)
         self.is_unreachable = not self._may_retry(replica, Verdict.ABORTED)
         return None
+
+    async def _is_refusal_in_disguise(self, replica: Replica, exchange: Exchange) -> bool:
+        """vLLM breaks off the Responses stream of an invalid request, as if it had died."""
+        if not exchange.broke_off_before_prefill:
+            return False
+        result = await self.pool.ejector.probe(replica, RESPONSES)
+        return result.condition is Condition.WORKING
 
     def _is_tried_again(self, replica: Replica, exchange: Exchange) -> bool:
         """Takes note of the reply."""
