@@ -59,11 +59,11 @@ def run_until_signalled(serve: Callable[["Event", "Event"], Awaitable[None]]) ->
     import uvloop
     from threadpoolctl import threadpool_limits
 
+    from warmfleet.gateway.garbage import collect_garbage
+
     allow_many_files()
     threadpool_limits(1)  # the matrices are tiny, and BLAS's idle threads spin
-    # Requests leave next to no cycles, and each search for them stalls every stream.
-    gc.freeze()
-    gc.set_threshold(20_000)
+    gc.freeze()  # the modules, which last
 
     async def main() -> None:
         stop, hurry = asyncio.Event(), asyncio.Event()
@@ -74,7 +74,11 @@ def run_until_signalled(serve: Callable[["Event", "Event"], Awaitable[None]]) ->
             (hurry if stop.is_set() else stop).set()
 
         on_stop_signals(on_signal)
-        await serve(stop, hurry)
+        collecting = asyncio.create_task(collect_garbage())
+        try:
+            await serve(stop, hurry)
+        finally:
+            collecting.cancel()
 
     uvloop.run(main())
 

@@ -4,18 +4,19 @@ import asyncio
 import hmac
 import sqlite3
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
 from importlib.resources import files
 from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CollectorRegistry, generate_latest
 
 from warmfleet.config.units import Address
 from warmfleet.control.controller import Controller
+from warmfleet.control.metrics_page import MetricsPage
+from warmfleet.control.status import Json
 from warmfleet.core.policy import DEFAULT
 from warmfleet.errors import InputError
 from warmfleet.gateway import link
@@ -23,7 +24,9 @@ from warmfleet.gateway.api import ApiError, json_response
 from warmfleet.gateway.connections import Server, connection_of, most_at_controller
 from warmfleet.gateway.http_log import BAD_HTTP
 from warmfleet.gateway.intake import codings_of
+from warmfleet.gateway.pacing import paced
 from warmfleet.gateway.uplink import cannot_listen
+from warmfleet.gateway.wire import decode_report
 
 METRICS_TYPE = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 PAGE_HEADERS = {"Cache-Control": "no-cache", "X-Frame-Options": "DENY"}
@@ -51,15 +54,15 @@ _Body = TypeVar("_Body", bound=_Unpin)
 
 
 def make_app(controller: Controller, admin_token: str) -> web.Application:
-    registry = CollectorRegistry()
-    registry.register(controller)
+    metrics_page = MetricsPage(controller.collect)
 
-    async def status(_: web.Request) -> web.Response:
-        return json_response(controller.status())
+    async def status(request: web.Request) -> web.StreamResponse:
+        return await _send_models(request, controller.model_statuses(), controller.own_status())
 
-    async def course(request: web.Request) -> web.Response:
+    async def course(request: web.Request) -> web.StreamResponse:
         after_s = msgspec.convert(request.query.get("after_s", "0"), float, strict=False)
-        return json_response(controller.course(after_s))
+        points = controller.points_after(after_s)
+        return await _send_models(request, points, controller.about_points())
 
     async def page(request: web.Request) -> web.Response:
         file = _DASHBOARD.get(request.match_info.get("file", "index.html"))
@@ -71,7 +74,7 @@ def make_app(controller: Controller, admin_token: str) -> web.Application:
         )
 
     async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(registry), headers=METRICS_TYPE)
+        return web.Response(body=await metrics_page.read(), headers=METRICS_TYPE)
 
     async def desired(request: web.Request) -> web.Response:
         model, pool = request.query.get("model", ""), request.query.get("pool", DEFAULT)
@@ -113,7 +116,7 @@ def make_app(controller: Controller, admin_token: str) -> web.Application:
     async def report(request: web.Request) -> web.Response:
         check_token(request)
         body = await request.clone(client_max_size=link.MOST_REPORT_BYTES).read()
-        orders = await controller.answer(msgspec.msgpack.decode(body, type=link.Report))
+        orders = await controller.answer(await decode_report(body))
         return web.Response(body=link.encode(orders), content_type="application/msgpack")
 
     app = web.Application(middlewares=[_errors_as_json], client_max_size=_MOST_BODY_BYTES)
@@ -133,6 +136,22 @@ def make_app(controller: Controller, admin_token: str) -> web.Application:
         ]
     )
     return app
+
+
+async def _send_models(
+    request: web.Request, models: Iterable[tuple[str, object]], rest: Json
+) -> web.StreamResponse:
+    """`{"models": models, **rest}`, made a model at a time and no faster than it is read."""
+    response, encode = web.StreamResponse(), msgspec.json.encode
+    response.content_type = "application/json"
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        if request.method != "HEAD":
+            await response.write(b'{"models":{')
+            async for at, (name, model) in paced(enumerate(models)):
+                await response.write(b"%b%b:%b" % (b"," * (at > 0), encode(name), encode(model)))
+            await response.write_eof(b"}," + encode(rest).removeprefix(b"{"))
+    return response
 
 
 @asynccontextmanager

@@ -3,13 +3,14 @@
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Protocol
 
 from prometheus_client import Metric
 
-from warmfleet.control.course import KEPT_POINTS, Courses
+from warmfleet.control.course import KEPT_POINTS, Courses, Point
 from warmfleet.control.gateways import Gateways
-from warmfleet.control.metrics import status_metrics
+from warmfleet.control.metrics import controller_metrics, model_metrics
 from warmfleet.control.pool_loop import PoolLoop
 from warmfleet.control.roster import Roster
 from warmfleet.control.status import Json, goal_status, model_status
@@ -24,6 +25,7 @@ from warmfleet.gateway.link import Orders, Report
 from warmfleet.signals.scrape import LONGEST_SCRAPE_S
 
 _LONGEST_PIN_DAYS = 30
+_MODELS_A_PART = 8
 
 
 class _Chore(Protocol):
@@ -49,32 +51,41 @@ class Controller:
         return self._roster.models
 
     def status(self) -> Json:
-        now_s = time.time()
-        models = {
-            model: model_status(loops, self._store.pins.get(model), now_s)
-            | goal_status(self._roster.whole(model), loops, self.courses.of(model))
-            for model, loops in self._models.items()
-        }
+        return {"models": dict(self.model_statuses()), **self.own_status()}
+
+    def model_statuses(self) -> Iterator[tuple[str, Json]]:
+        """Each is made when it is asked for, so a reload may come in between."""
+        for model in self._models:
+            if loops := self._roster.loops_of(model):
+                status = model_status(loops, self._store.pins.get(model), time.time())
+                goal = goal_status(self._roster.whole(model), loops, self.courses.of(model))
+                yield model, status | goal
+
+    def own_status(self) -> Json:
         problems = [chore.problem for chore in self._chores if chore.problem]
         if not self._gateways:
-            return {"models": models, "problems": problems}
+            return {"problems": problems}
         of_workers = self._workers.problems.values() if self._workers else ()
         problems += [*of_workers, *self._gateways.problems()]
-        return {"models": models, **self._gateways.status(), "problems": problems}
+        return {**self._gateways.status(), "problems": problems}
 
-    def course(self, after_s: float) -> Json:
-        """For the dashboard alone. It asks next for what came after the `after_s` in the answer."""
-        models = {
-            model: [point for point in self.courses.of(model).points if point.at_s > after_s]
-            for model in self._models
-        }
+    def points_after(self, after_s: float) -> Iterator[tuple[str, list[Point]]]:
+        """For the dashboard alone, as is `about_points`."""
+        for model in self._models:
+            yield model, [point for point in self.courses.of(model).points if point.at_s > after_s]
+
+    def about_points(self) -> Json:
+        """The dashboard asks next for what came after the `after_s` in this."""
         # A point shows a moment after its time, so the answers overlap.
         again_s = time.time() - 2 * (self._tick_s + LONGEST_SCRAPE_S)
-        return {"models": models, "after_s": again_s, "tick_s": self._tick_s, "kept": KEPT_POINTS}
+        return {"after_s": again_s, "tick_s": self._tick_s, "kept": KEPT_POINTS}
 
     def collect(self) -> Iterator[Metric]:
-        """Makes this a prometheus_client collector."""
-        yield from status_metrics(self.status())
+        """Each family, in one part or several."""
+        statuses = self.model_statuses()
+        while some := dict(islice(statuses, _MODELS_A_PART)):
+            yield from model_metrics(some)
+        yield from controller_metrics(self.own_status())
         if self._gateways:
             yield from self._gateways.collect()
 
@@ -134,6 +145,6 @@ class Controller:
         return versions.weight(version)
 
     def _loops(self, model: str) -> list[PoolLoop]:
-        if model not in self._models:
+        if not (loops := self._roster.loops_of(model)):
             raise InputError(f"There is no model {model!r}. There is: {', '.join(self._models)}.")
-        return self._models[model]
+        return loops

@@ -6,18 +6,21 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import msgspec
+
 from warmfleet.control.pool_loop import PoolLoop
 from warmfleet.control.roster import Roster
 from warmfleet.core.decision import Basis
 from warmfleet.core.pool import Purchase
 from warmfleet.core.replicas import Holdup, ReplicaState
+from warmfleet.gateway.pacing import paced
 
 KEPT_POINTS = 720
 _WITHOUT_A_NODE = Holdup.STOCKOUT, Holdup.QUOTA, Holdup.NO_ROOM
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Point:
+# Hidden from the garbage collector, which would stall every stream to look at them all.
+class Point(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """Of the model's own version. Loads are in requests a second or, failing that, in flight."""
 
     at_s: float
@@ -57,7 +60,7 @@ class Course:
             loads["ready_capacity"] = census.ready * sizing.per_replica
             loads["coming_capacity"] = coming * sizing.per_replica
         outcomes = first.traffic.outcomes.copy() if first.traffic else Counter()
-        added, self._outcomes = outcomes - self._outcomes, outcomes
+        added, self._outcomes = dict(outcomes - self._outcomes), outcomes
         waiting = first.traffic.waiting(time.monotonic()) if first.traffic else 0
         basis = sizing.basis if sizing else None
         self.points.append(
@@ -71,13 +74,15 @@ class Courses:
         self._courses: dict[str, Course] = {}
 
     def of(self, model: str) -> Course:
-        return self._courses.setdefault(model, Course())
+        if model not in self._courses:
+            self._courses[model] = Course()
+        return self._courses[model]
 
     async def follow(self) -> None:
         while True:
             models = self._roster.models
             self._courses = {model: self.of(model) for model in models}
-            for model, loops in models.items():
+            async for model, loops in paced(models.items()):
                 self._courses[model].note(loops)
             await asyncio.sleep(self._every_s)
 

@@ -1,6 +1,6 @@
 """/status as Prometheus gauges. A number that is not known has no series, and is never zero."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
@@ -70,16 +70,19 @@ _GAUGES: list[tuple[str, str, str, _Values]] = [
 ]  # fmt: skip
 
 
-def status_metrics(status: Json) -> Iterator[Metric]:
+def model_metrics(models: Mapping[str, Json]) -> Iterator[Metric]:
     for name, label, description, values_of in _GAUGES:
         labels = ["model", "pool", label] if label else ["model", "pool"]
         family = GaugeMetricFamily(f"warmfleet_{name}", description, labels=labels)
-        for model, model_status in status["models"].items():
+        for model, model_status in models.items():
             for pool, pool_status in model_status["pools"].items():
                 for key, value in values_of(pool_status).items():
                     if value is not None:
                         family.add_metric([model, pool, key][: len(labels)], value)
         yield family
+
+
+def controller_metrics(status: Json) -> Iterator[Metric]:
     yield GaugeMetricFamily("warmfleet_leader", "0 on a standby.", 1)
     problems = len(status["problems"])
     yield GaugeMetricFamily(

@@ -25,6 +25,7 @@ from warmfleet.errors import InputError
 from warmfleet.fleets.base import Fleet
 from warmfleet.fleets.build import build_fleet
 from warmfleet.fleets.local import LocalFleet
+from warmfleet.gateway.pacing import paced, take_turn
 from warmfleet.gateway.uplink import DRAIN_S
 from warmfleet.signals.prometheus import connect
 from warmfleet.signals.recorded import RecordedPods, server_of
@@ -47,6 +48,7 @@ class _Model:
             task.cancel()
         if self.tasks:
             await asyncio.wait(self.tasks)
+            await take_turn("loops")
             await asyncio.gather(*(loop.save() for loop in self.loops))
         self.tasks = []
 
@@ -62,6 +64,10 @@ class Roster:
     @property
     def models(self) -> dict[str, list[PoolLoop]]:
         return {name: model.loops for name, model in self._models.items()}
+
+    def loops_of(self, model: str) -> list[PoolLoop]:
+        """Empty if there is no such model."""
+        return self._models[model].loops if model in self._models else []
 
     def whole(self, model: str) -> Pool:
         return self._models[model].versions[0].pool
@@ -83,7 +89,7 @@ class Roster:
         await asyncio.gather(*(model.pause() for model in gone))
         kept = {name: new.get(name) or old[name] for name in settings.models}
         loops = [loop for model in kept.values() for loop in model.loops]
-        for model in gone:
+        async for model in paced(gone):
             await self._retire(model, loops)
         self._share_quotas(settings, loops)
         starts = (loop.start() for each in new.values() for loop in each.versions)
@@ -115,7 +121,7 @@ class Roster:
     async def _build_changed(self, settings: Settings) -> dict[str, _Model]:
         built = {}
         async with AsyncExitStack() as on_failure:
-            for name, entry in settings.models.items():
+            async for name, entry in paced(settings.models.items()):
                 if name not in self._models or self._models[name].settings != entry:
                     built[name] = model = _Model(entry)
                     on_failure.push_async_callback(model.clients.aclose)
@@ -132,7 +138,7 @@ class Roster:
         )
         await model.clients.enter_async_context(session)
         versions = Versions(settings, name, self._store)
-        learned = {loop.pool.name: loop.memory for loop in self.models.get(name, ())}
+        learned = {loop.pool.name: loop.memory for loop in self.loops_of(name)}
         for pool, where in pools_to_run(settings, name):
             folders = settings.directory, settings.state_dir
             fleet = build_fleet(pool, where, *folders, session, self._cluster)

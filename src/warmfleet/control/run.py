@@ -1,6 +1,7 @@
 """Bring the controller and its gateways up, and take them down in an order that cuts nothing."""
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import AsyncIterator, Coroutine
@@ -38,6 +39,7 @@ async def running(
 ) -> AsyncIterator[Controller]:
     """On the way out, requests get `DRAIN_S` to finish, or until `hurry` is set."""
     async with AsyncExitStack() as stack:
+        gc.collect()  # what an earlier turn as leader left
         store = Store(settings.state_dir)  # first: its lock makes this the only writer
         stack.callback(store.close)
         pools = {(name, pool.name) for name in settings.models for pool, _ in settings.pools(name)}
@@ -58,6 +60,9 @@ async def running(
         await roster.apply(settings)
         chores = [each for each in (reloader, checkpoint) if each]
         controller = Controller(roster, store, gateways, workers, chores, settings.tick_s)
+        # What has been built lasts, and each search through it for cycles stalls every stream.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
         app = make_app(controller, issue_admin_token(settings.state_dir))
         serving = await stack.enter_async_context(AsyncExitStack())  # until the gateways have left
         if own:
@@ -106,7 +111,7 @@ def _own_gateways(settings: Settings, gateways: Gateways) -> Uplink | Workers | 
     gateway = Gateway(settings)  # even for workers: a missing secret is then an error here, once
     if settings.gateway.workers > 1:
         return Workers(settings)
-    gateways.own = Uplink(gateway, settings.gateway.listen, gateways.answer)
+    gateways.own = Uplink(gateway, settings.gateway.listen, gateways.answer, is_in_controller=True)
     return gateways.own
 
 

@@ -14,6 +14,7 @@ from warmfleet.core.decision import Decision, Snapshot
 from warmfleet.core.policy import DEFAULT
 from warmfleet.core.pool import Pool
 from warmfleet.gateway.link import Assignment
+from warmfleet.gateway.pacing import take_turn
 
 _TEND_S = 1.0
 
@@ -39,9 +40,10 @@ class VersionLoop:
         await self._tick()
 
     async def run(self, phase: float) -> None:
-        """The first tick comes early by up to half, so that models do not all scrape at once."""
+        """The first turns come early by up to half, so that models do not all take them at once."""
+        tend_s = min(_TEND_S, self.pool.tick_s / 2)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._repeat(self._tend, min(_TEND_S, self.pool.tick_s / 2)))
+            tasks.create_task(self._repeat(self._tend, tend_s, phase / 2))
             tasks.create_task(self._repeat(self._tick, self.pool.tick_s, phase / 2))
 
     async def _repeat(
@@ -62,6 +64,7 @@ class VersionLoop:
                 loop.tell_problems()
 
     async def _tend(self) -> None:
+        await take_turn("loops")
         await asyncio.gather(*(loop.observe() for loop in self._loops))
         if self._first.traffic and self._gateways:
             self._first.traffic.assignment = self._assignment()
@@ -69,7 +72,9 @@ class VersionLoop:
         await asyncio.gather(*(loop.resize() for loop in self._loops))
 
     async def _tick(self) -> None:
+        await take_turn("loops")
         own, *others = await asyncio.gather(*(loop.look() for loop in self._loops))
+        await take_turn("decisions")  # scrapes end together, above all when they time out
         self._decision = whole = self._autoscaler.decide(self._with_traffic(own), *others)
         parts = zip(self._loops, whole.parts or [whole], strict=True)
         for loop, part in parts:

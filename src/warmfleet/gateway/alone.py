@@ -1,6 +1,7 @@
 """A gateway in a process of its own, which reaches its controller over HTTP."""
 
 import asyncio
+import io
 import logging
 from collections.abc import Coroutine
 from functools import partial
@@ -17,6 +18,7 @@ from warmfleet.errors import InputError, WarmfleetError
 from warmfleet.gateway import link
 from warmfleet.gateway.server import Gateway
 from warmfleet.gateway.uplink import DRAIN_S, Uplink
+from warmfleet.gateway.wire import encode_report
 
 _TIMEOUT_S = 3.0
 
@@ -69,9 +71,10 @@ async def _post(
     # Read each time, since a controller that restarts writes a new one.
     token = read_admin_token(state_dir)
     headers = {"Authorization": f"Bearer {token}"}
+    data = io.BytesIO(await encode_report(report))  # which aiohttp sends in pieces
     try:
         async with session.post(
-            url + link.ROUTE, data=link.encode(report), headers=headers, allow_redirects=False
+            url + link.ROUTE, data=data, headers=headers, allow_redirects=False
         ) as response:
             body = await response.read()
         if response.status == 200:

@@ -200,7 +200,7 @@ class Connection(web.RequestHandler):
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]
             logger=http_log,
             keepalive_timeout=KEEP_ALIVE_S,
             auto_decompress=False,  # or a stranger's body would be, on the event loop

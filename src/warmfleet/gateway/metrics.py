@@ -12,6 +12,7 @@ from warmfleet.gateway.relay import Destinations
 
 _PREFIX = "warmfleet_gateway_"
 _POOL = ("model", "version")
+_POOLS_A_PART = 16
 
 _COUNTERS: dict[str, tuple[str, Callable[[Ledger], float]]] = {
     "offered_requests": ("Requests that arrived.", lambda each: each.offered),
@@ -54,8 +55,12 @@ _Rows = Iterable[tuple[Sequence[str], float]]
 def families(
     pools: Mapping[tuple[str, str], GatewayPool], to: Destinations, rejected: Mapping[str, int]
 ) -> Iterator[Metric]:
-    yield from _of_requests({labels: pool.ledger for labels, pool in pools.items()})
-    yield from _of_places(pools)
+    """With many pools each comes in several parts, so that none takes long to make."""
+    entries = list(pools.items())
+    for first in range(0, len(entries), _POOLS_A_PART):
+        some = dict(entries[first : first + _POOLS_A_PART])
+        yield from _of_requests({labels: pool.ledger for labels, pool in some.items()})
+        yield from _of_places(some)
     yield from _of_accounts(to)
     rows = (([code], count) for code, count in rejected.items())
     yield _counter("rejected_requests", "Requests turned down before routing.", ["code"], rows)

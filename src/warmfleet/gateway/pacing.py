@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Iterable
 from time import monotonic
 from typing import TypeVar
 
-SLICE_S = 0.002
+SLICE_S = 0.004
 AT_ONCE = 3  # from one queue, between two reads of the sockets
 
 _Item = TypeVar("_Item")

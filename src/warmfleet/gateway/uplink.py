@@ -6,33 +6,47 @@ import math
 import os
 import secrets
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from time import monotonic
+from typing import Any
 
 from warmfleet.config.units import Address
 from warmfleet.errors import InputError, WarmfleetError
 from warmfleet.gateway import link
 from warmfleet.gateway.link import Assignment, Family, Orders, Phase, Purse, Report
+from warmfleet.gateway.pacing import paced
 from warmfleet.gateway.server import Gateway
+from warmfleet.gateway.wire import with_shared_keys
 
 DRAIN_S = 600.0
 _METRICS_EVERY_S = 2.0  # they are most of a report's size
+_METRICS_POOLS_PER_S = 50  # so with many pools they are sent less often
 
 _log = logging.getLogger(__name__)
 
 
 class Uplink:
-    """`send` raises WarmfleetError if it gets no orders."""
+    """`send` raises WarmfleetError if it gets no orders.
+
+    A controller in the same process assigns the pools and reads `families` itself.
+    """
 
     def __init__(
-        self, gateway: Gateway, address: Address, send: Callable[[Report], Awaitable[Orders]]
+        self,
+        gateway: Gateway,
+        address: Address,
+        send: Callable[[Report], Awaitable[Orders]],
+        *,
+        is_in_controller: bool = False,
     ) -> None:
         self.id, self.gateway = secrets.token_hex(8), gateway
         self._address, self._send = address, send
         self._name = f"{address} (process {os.getpid()} on {socket.gethostname()})"
         self._phase = Phase.STARTING
         self._every_s = link.REPORT_EVERY_S
-        self._metrics_sent_s = -math.inf
+        self._is_in_controller = is_in_controller
+        self._metrics_made_s = -math.inf
+        self._owes_metrics = True
         self._failure: type[WarmfleetError] | None = None
         self._difference: str | None = None
         self._day_end: asyncio.TimerHandle | None = None
@@ -65,22 +79,17 @@ class Uplink:
             if self._reporting:
                 self._reporting.cancel()
                 await asyncio.wait([self._reporting])
-            self._phase, self._metrics_sent_s = Phase.STOPPED, -math.inf
+            self._phase, self._metrics_made_s = Phase.STOPPED, -math.inf
             self._set_ceilings({})
             if self._day_end:  # it has had orders
                 self._day_end.cancel()
                 await self._exchange()
 
-    def families(self) -> list[Family]:
-        return [
-            Family(
-                metric.name,
-                metric.documentation,
-                metric.type,  # type: ignore[arg-type]
-                {(each.name, tuple(each.labels.items())): each.value for each in metric.samples},
-            )
-            for metric in self.gateway.collect()
-        ]
+    def families(self) -> Iterator[Family]:
+        for metric in self.gateway.collect():
+            samples = {(e.name, tuple(e.labels.items())): e.value for e in metric.samples}
+            kind: Any = metric.type
+            yield with_shared_keys(Family(metric.name, metric.documentation, kind, samples))
 
     async def _keep_reporting(self) -> None:
         has_met_a_fault = False
@@ -94,7 +103,7 @@ class Uplink:
             await asyncio.sleep(self._every_s)
 
     async def _exchange(self) -> bool:
-        report = self._report()
+        report = await self._report()
         try:
             orders = await self._send(report)
         except WarmfleetError as error:
@@ -103,38 +112,49 @@ class Uplink:
                 plan = "Waiting for it" if is_new else "Serving on its last orders"
                 _log.warning("%s %s.", error, plan)
             # A controller that has restarted counts from the first metrics that it sees.
-            self._failure, self._metrics_sent_s = type(error), -math.inf
+            self._failure, self._owes_metrics = type(error), True
             return False
         if self._failure:
             _log.info("The controller answers.")
         self._failure = None
         if report.metrics:
-            self._metrics_sent_s = report.at_s
+            self._owes_metrics = False
         if self._phase is not Phase.STOPPED:
-            self._obey(orders, report.at_s)
+            await self._obey(orders, report.at_s)
         return True
 
-    def _report(self) -> Report:
-        gateway, leases, now_s = self.gateway, self.gateway.leases, monotonic()
+    async def _report(self) -> Report:
+        gateway, leases, metrics = self.gateway, self.gateway.leases, None
+        usual_s = math.inf if self._is_in_controller else _METRICS_EVERY_S
+        every_s = max(
+            0 if self._owes_metrics else usual_s, len(gateway.pools) / _METRICS_POOLS_PER_S
+        )
+        if monotonic() - self._metrics_made_s >= every_s:
+            metrics = [family async for family in paced(self.families())]
+            self._metrics_made_s = monotonic()
+        now_s = monotonic()
+        pools = {key: pool.report(monotonic()) async for key, pool in paced(gateway.pools.items())}
         return Report(
             id=self.id,
             name=self._name,
             at_s=now_s,
             phase=self._phase,
-            pools={key: pool.report(now_s) for key, pool in gateway.pools.items()},
+            pools=pools,
             overflow={at: Purse(each.spent, each.ceiling) for at, each in gateway.overflow.items()},
             has_valkey=leases is not None,
             problem=(leases.problem if leases else None) or gateway.batch.runner.problem,
-            metrics=self.families() if now_s - self._metrics_sent_s >= _METRICS_EVERY_S else None,
+            metrics=metrics,
         )
 
-    def _obey(self, orders: Orders, asked_s: float) -> None:
+    async def _obey(self, orders: Orders, asked_s: float) -> None:
         pools = self.gateway.pools
         difference = link.difference(pools, orders.pools)
         if difference and difference != self._difference and self._phase is not Phase.STARTING:
             _log.warning("Serving what both know, until a restart with one file: %s.", difference)
         self._difference = difference
-        for key, pool in pools.items():
+        # Orders that were applied late would undo what such a controller has assigned since.
+        is_assigned = self._is_in_controller and self._phase is not Phase.STARTING
+        async for key, pool in paced(() if is_assigned else pools.items()):
             pool.assign(
                 orders.pools.get(key)
                 or Assignment(

@@ -1,0 +1,40 @@
+"""Garbage collection in steps too short to stall a stream.
+
+Requests and ticks leave next to no cycles. Left to itself, Python would still search all objects
+for them every so often, and let young ones pile up for as long as old ones are being freed.
+"""
+
+import asyncio
+import gc
+import sys
+from itertools import count
+
+_YOUNG_EVERY_S = 0.1
+_WEIGH_EVERY_STEPS, _WARM_UP_STEPS = 100, 1200
+_FEW_BLOCKS = 200_000  # a search of that much memory takes a few milliseconds
+_MOST_GROWTH = 3
+_NEVER = 2**30
+
+
+async def collect_garbage() -> None:
+    """Search the young objects often, and the old ones if they are few or memory has tripled.
+
+    What is there at the start should have been frozen. It never returns.
+    """
+    thresholds = gc.get_threshold()
+    first_blocks = kept_blocks = sys.getallocatedblocks()
+    gc.set_threshold(20_000, _NEVER, _NEVER)
+    try:
+        for step in count(1):
+            await asyncio.sleep(_YOUNG_EVERY_S)
+            gc.collect(1)
+            if step % _WEIGH_EVERY_STEPS:
+                continue
+            blocks = sys.getallocatedblocks()
+            if step <= _WARM_UP_STEPS:
+                kept_blocks = blocks
+            if blocks < first_blocks + _FEW_BLOCKS or blocks > _MOST_GROWTH * kept_blocks:
+                gc.collect()
+                kept_blocks = sys.getallocatedblocks()
+    finally:
+        gc.set_threshold(*thresholds)
