@@ -17,6 +17,9 @@ from warmfleet.gateway.batch import store as batch_store
 from warmfleet.gateway.batch.batches import Batches
 from warmfleet.gateway.batch.sqlite_store import SqliteStore
 from warmfleet.gateway.batch.worker import Worker
+from warmfleet.gateway.fetch import Fetched
+from warmfleet.gateway.replies import Reply
+from warmfleet.gateway.verdict import Verdict
 
 HERE = Path(__file__).parent
 
@@ -67,11 +70,15 @@ def test_a_state_database_of_format_1(first):
     assert capacity.mix.prompts.mean == pytest.approx(100)
 
 
+def echo(line):
+    return Fetched(200, bytes(line.body), Reply(), Verdict.ANSWERED)
+
+
 def test_a_batch_of_format_1_goes_on_from_where_it_was(first):
     with closing(SqliteStore(first / "batches.db")) as opened:
         worker, [batch] = Worker(queue := Batches(opened)), queue.open()
         held = worker.take_over([batch]) + worker.take(batch.id, 9)
-        worker.settle(lines.answered(batch.id, e.number, e.line, 200, e.line.body) for e in held)
+        worker.settle(lines.answered(batch.id, e.number, e.line, echo(e.line)) for e in held)
         [batch] = queue.of("search")
         output, errors = (
             list(map(json.loads, queue.files.open(e))) for e in (batch.output, batch.errors)

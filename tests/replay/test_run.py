@@ -41,6 +41,16 @@ def test_it_follows_a_wave_inside_the_objective_for_less_than_the_best_fixed_fle
 
 
 @pytest.mark.parametrize("gateway", [False, True])
+def test_with_speculation_a_fleet_that_needs_four_replicas_is_held_at_four(gateway):
+    profile, trace = replace(LLAMA_70B, tokens_per_step=3), trace_of([(0, 21), (HOUR, 21)])
+    setup = replace(SETUP, profile=profile, gateway=gateway)
+    assert best_fixed_fleet(trace, setup)[0] == 4
+    outcome = replay(trace, setup)
+    assert outcome.replica_hours < 4.5
+    assert outcome.attainment >= 0.99
+
+
+@pytest.mark.parametrize("gateway", [False, True])
 @pytest.mark.parametrize("change_at_s", [600, 5400])
 def test_changing_the_trace_after_a_time_changes_no_decision_before_it(
     tmp_path, change_at_s, gateway
