@@ -94,6 +94,7 @@ async def test_no_turn_of_the_loop_does_the_work_of_all_models(tmp_path, watch, 
         body = await wire.encode_report(report)
         assert (await http.post(link.ROUTE, data=body, headers=token)).status == 200
         assert await wire.decode_report(body) == report
+        watched["saving"].clear()  # what matters is the end, when all save at once
 
     for name, calls in watched.items():
         assert calls.total() >= MODELS and max(calls.values()) <= calls.total() / 8, name

@@ -69,6 +69,10 @@ async def read_all(client):
     return bytes(data)
 
 
+def answer_of(size):
+    return {"choices": [{"index": 0, "text": "x" * size, "finish_reason": "stop"}]}
+
+
 def held(rig):
     return rig.gateway._server._open
 
@@ -171,7 +175,7 @@ def test_every_client_has_a_file_for_its_upstream_and_some_are_left(monkeypatch,
 async def test_a_reply_that_nobody_reads_is_dropped(rig, connect, monkeypatch, kind):
     monkeypatch.setattr(connections, "PATIENCE_S", 0.05)
     size = 50_000 if kind == "pipelined" else LARGE
-    await rig.start([whole({"x": "x" * size}, 400 if kind == "engine's error" else 200)])
+    await rig.start([whole(answer_of(size), 400 if kind == "engine's error" else 200)])
     request = head(await stored(rig, LARGE)) if kind == "download" else ASK
     client = await connect(rig.port, request * (LARGE // size))
     await until(lambda: any(each.is_slow and each.buffered_bytes for each in held(rig)))
@@ -183,8 +187,8 @@ async def test_a_reply_that_nobody_reads_is_dropped(rig, connect, monkeypatch, k
 
 async def test_unread_replies_are_bounded_together(rig, connect, monkeypatch):
     monkeypatch.setattr(connections, "PATIENCE_S", 0.05)
-    monkeypatch.setattr(connections, "MOST_UNSENT_BYTES", 2.5 * LARGE)
-    await rig.start([whole({"x": "x" * LARGE})])
+    monkeypatch.setattr(connections, "MOST_UNSENT_BYTES", 1.5 * LARGE)
+    await rig.start([whole(answer_of(LARGE))])
     for _ in range(4):
         await connect(rig.port, ASK)
     await until(lambda: sum(rig.outcomes.values()) == 4 and len(held(rig)) == 2)
@@ -192,7 +196,7 @@ async def test_unread_replies_are_bounded_together(rig, connect, monkeypatch):
 
 async def test_a_slow_reader_is_not_taken_for_one_that_has_stopped(rig, connect, monkeypatch):
     monkeypatch.setattr("warmfleet.gateway.server.SWEEP_INTERVAL_S", 600)
-    await rig.start([whole({"x": "x" * LARGE})])
+    await rig.start([whole(answer_of(LARGE))])
     client = await connect(rig.port, ASK)
     await until(lambda: any(each.buffered_bytes > 2**16 for each in held(rig)))
     [connection] = held(rig)
@@ -224,7 +228,7 @@ FORM = (
 @pytest.mark.parametrize("kind", ["body", "upload", "download", "unstreamed"])
 async def test_closing_lets_a_transfer_finish(rig, connect, monkeypatch, kind):
     monkeypatch.setattr("warmfleet.gateway.server._LAST_WRITES_S", 0.01)
-    await rig.start([whole({"x": "x" * LARGE}) if kind == "unstreamed" else ANSWER])
+    await rig.start([whole(answer_of(LARGE)) if kind == "unstreamed" else ANSWER])
     request, is_inbound = ASK, kind in ("body", "upload")
     if kind == "upload":
         form = "Content-Type: multipart/form-data; boundary=b"
@@ -304,6 +308,15 @@ async def assert_errors_are_json(connect, port):
 async def test_the_gateway_answers_bad_http_in_json(rig, connect):
     await rig.start()
     await assert_errors_are_json(connect, rig.port)
+
+
+async def test_a_body_that_breaks_off_in_garbage_is_refused_without_a_wait(rig, connect):
+    await rig.start()
+    start = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n"
+    client = await connect(rig.port, start + b"1\r\n{\r\n")
+    await until(lambda: any(each.moved_s for each in held(rig)))
+    client.send(b"zz\r\n")
+    assert b"unreadable_body" in await read(client)
 
 
 async def test_the_controllers_port_has_the_same_defences(connect, monkeypatch):

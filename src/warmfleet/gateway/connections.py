@@ -23,7 +23,9 @@ from warmfleet.gateway.http_log import http_log
 HEAD_TIMEOUT_S = 60.0  # for a connection's first request
 UNREAD_TIMEOUT_S = 60.0
 KEEP_ALIVE_S = 620.0  # longer than a cloud load balancer's, which must be the one to close
-MOST_UNSENT_BYTES = 256 * 2**20  # of all replies; past it, a reader gets only PATIENCE_S
+MOST_UNSENT_BYTES = (
+    128 * 2**20
+)  # of all replies but the largest; past it, a reader gets only PATIENCE_S
 PATIENCE_S = 1.0  # for a client whose place or memory is needed
 _LEAST_BODY_BYTES = 4096  # in that time
 _WRITE_BYTES = 2**16
@@ -101,7 +103,8 @@ class Server(web.Server):
         unsent_bytes = {each: each.note_progress(now_s) for each in self._open}
         slow = [each for each in self._open if each.is_slow]
         self._slow = sorted(slow, key=lambda each: each.waited_s)
-        excess_bytes = sum(unsent_bytes.values()) - MOST_UNSENT_BYTES
+        sizes_bytes = unsent_bytes.values()
+        excess_bytes = sum(sizes_bytes) - max(sizes_bytes, default=0) - MOST_UNSENT_BYTES
         for connection in reversed(self._slow):
             is_overdue = connection.waited_s > UNREAD_TIMEOUT_S
             if unsent_bytes[connection] and (is_overdue or excess_bytes > 0):
@@ -237,6 +240,8 @@ class Connection(web.RequestHandler):
             self._last_queued_bytes = queued_bytes
             return buffered_bytes + self._unwritten_bytes
         if transport and body and not body.is_eof() and transport.is_reading():
+            if self._messages:  # aiohttp queues a broken chunk as if it were the next request
+                body.set_exception(web.RequestPayloadError())
             new_bytes = body.total_bytes - self._last_body_bytes
             self._note(now_s, has_moved=new_bytes >= _LEAST_BODY_BYTES)
             if not self.waited_s:
