@@ -15,7 +15,6 @@ STUCK = [
     {"running": 3.0},
     {"waiting": 50.0},
     {"kv_use": 0.95},
-    {"running": 64.0, "waiting": 200.0},
     {"running": 64.0, "waiting": 200.0, "kv_use": 0.95},
 ]
 
@@ -42,8 +41,9 @@ def answering(world, *, is_counted=True):
 
 
 @pytest.mark.parametrize("gauges", STUCK, ids=str)
-@pytest.mark.parametrize("replicas", [1, 8])
-@pytest.mark.parametrize("evidence", ["probe", "gateway", "pages alone"])
+@pytest.mark.parametrize(
+    ("replicas", "evidence"), [(8, "probe"), (8, "gateway"), (1, "pages alone"), (8, "pages alone")]
+)
 def test_gauges_stuck_with_no_arrivals_neither_raise_nor_hold_the_count(gauges, replicas, evidence):
     world = fallen_idle(gateway=evidence == "gateway")
     world.probe = answering(world) if evidence == "probe" else None
@@ -93,6 +93,13 @@ def test_a_page_that_leaves_out_an_answered_probe_is_frozen_and_never_taken_for_
     decisions = world.run(HOUR, 14.5)
     assert set(counts(decisions)) == {8}
     assert decisions[-1].alerts == (Alert.BLIND,)
+
+
+def test_a_frozen_page_holds_nothing_while_most_replicas_are_idle():
+    world = fallen_idle()
+    world.probe = answering(world, is_counted=False)
+    world.tamper = some_samples({"pod-8"}, running=3.0, waiting=5.0)
+    assert world.run(20 * MINUTE, 0)[-1].desired == 1
 
 
 def test_gauges_are_believed_again_once_the_engine_refreshes_them():

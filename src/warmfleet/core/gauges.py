@@ -156,18 +156,16 @@ class GaugeCheck:
         self._suspects = {name: each for name, each in self._suspects.items() if name in present}
         self._false_queues = {name: n for name, n in self._false_queues.items() if name in present}
         values, quiet_s = readings.values.copy(), snapshot.now_s - self._demand_s
-        has_idle_peer = any(
-            name in present and row[RUNNING] + row[WAITING] == 0
-            for name, row in zip(readings.ids, values, strict=True)
-        )
+        rows = list(zip(readings.ids, values, strict=True))
+        idle = sum(name in present and not row[_HELD].any() for name, row in rows)
+        # A gateway speaks for every replica.
+        witnesses = 1.0 if snapshot.gateway else idle / max(len(rows), 1)
         to_probe, empty, working, hung = [], [], set(), set()
-        for name, row in zip(readings.ids, values, strict=True):
+        for name, row in rows:
             if suspect := self._suspects.get(name):
                 suspect.has_answered = snapshot.probes.get(name, suspect.has_answered)
                 still_s = row[AT_S] - suspect.still_since_s
-                if not suspect.is_stuck and self._is_stuck(
-                    suspect, still_s, quiet_s, has_idle_peer, has_gateway=bool(snapshot.gateway)
-                ):
+                if not suspect.is_stuck and self._is_stuck(suspect, still_s, quiet_s, witnesses):
                     suspect.is_stuck, self._false_queues[name] = True, row[WAITING]
                 if suspect.is_stuck or suspect.has_answered:
                     working.add(name)
@@ -185,8 +183,8 @@ class GaugeCheck:
             if suspect and suspect.is_stuck:
                 row[_GAUGES] *= 0
         self._false_queues = {name: n for name, n in self._false_queues.items() if n > 0}
-        rows = zip(readings.ids, values[:, _HELD], readings.values[:, _HELD], strict=True)
-        self._believed = {name: held for name, held, shown in rows if (held < shown).any()}
+        gauges = zip(readings.ids, values[:, _HELD], readings.values[:, _HELD], strict=True)
+        self._believed = {name: held for name, held, shown in gauges if (held < shown).any()}
         stuck = {name for name, each in self._suspects.items() if each.is_stuck}
         stuck |= {
             name
@@ -198,24 +196,16 @@ class GaugeCheck:
         return CheckedGauges(replace(readings, values=values), doubts, working, hung, is_in_demand)
 
     def _is_stuck(
-        self,
-        suspect: _Suspect,
-        still_s: float,
-        quiet_s: float,
-        has_idle_peer: bool,
-        *,
-        has_gateway: bool,
+        self, suspect: _Suspect, still_s: float, quiet_s: float, witnesses: float
     ) -> bool:
+        """`witnesses` is the share of the replicas that are idle, and would show any arrival."""
         if suspect.has_answered is False:
             return False
         if suspect.has_answered and suspect.moves:  # it takes steps, and none for these requests
             return still_s >= self._probe_after_s
-        idle_s = min(still_s, quiet_s)
-        if has_gateway:
-            return idle_s >= self._witnessed_s
-        if suspect.has_answered:  # the page left the probe out, so it may leave out others too
+        if suspect.has_answered and witnesses < 0.5:  # the page left out the probe: it is frozen
             return False
-        return idle_s >= (self._witnessed_s if has_idle_peer else self._unwitnessed_s)
+        return min(still_s, quiet_s) >= (self._witnessed_s if witnesses else self._unwitnessed_s)
 
 
 def _without_rise(before: Floats, after: Floats) -> Floats:
