@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from tests.core.world import POOL, RATE, START_S, TICK_S, FluidEngine
+from tests.core.world import POOL, START_S, TICK_S
+from tests.drills.fluid import VllmLikeEngine
 from warmfleet.control.memory_format import decode_memory, encode_memory
 from warmfleet.core.autoscaler import Autoscaler
 from warmfleet.core.decision import Snapshot
@@ -15,27 +16,43 @@ from warmfleet.core.replicas import Circumstances, Holdup, Replica, ReplicaState
 READY, STARTING = ReplicaState.READY, ReplicaState.STARTING
 LASTING = (
     "slow starts", "failed starts", "stockout", "missing metrics", "stale metrics",
-    "absurd metrics", "no news", "unready",
+    "absurd metrics", "no news", "unready", "sleep", "stuck gauges",
 )  # fmt: skip
-SUDDEN = "crash", "all crash", "engine restart", "clock jump", "restart", "restart with no state"
+SUDDEN = (
+    "crash", "all crash", "engine restart", "clock jump", "restart", "restart with no state",
+    "aborts", "clients leave or stay", "speculation",
+)  # fmt: skip
 ABSURD = math.nan, math.inf, -1.0, 1e300, 1e12
-COUNTS = "running", "waiting", "kv_use", "finished", "output_tokens", "queue_s"
+COUNTS = "running", "waiting", "kv_use", "finished", "output_tokens", "queue_s", "decode_gaps"
 
 
 class Place:
     """One pool's replicas. `faults` has the ticks that each has left."""
 
-    def __init__(self, pool):
-        self.pool, self.memory = pool, Memory()
+    def __init__(self, pool, counts_steps):
+        self.pool, self.memory, self.counts_steps = pool, Memory(), counts_steps
         self.replicas, self.engines, self.waits_s, self.pages, self.faults = {}, {}, {}, {}, {}
-        self.ordered = 0
+        self.ordered, self.probes, self.sleeper = 0, {}, None
 
     def in_state(self, state):
         return [name for name, each in self.replicas.items() if each.state is state]
 
     @property
-    def serving(self):
+    def healthy(self):
         return self.in_state(READY)[("unready" in self.faults) :]
+
+    @property
+    def asleep(self):
+        return [name for name in self.healthy if name == self.sleeper and "sleep" in self.faults]
+
+    @property
+    def serving(self):
+        return [name for name in self.healthy if name not in self.asleep]
+
+    def probe(self, names):
+        self.probes = {name: name in self.serving for name in names}
+        for name in set(names) & set(self.serving):
+            self.engines[name].answer_probe()
 
     def pass_time(self):
         self.faults = {name: left - 1 for name, left in self.faults.items() if left > 1}
@@ -50,18 +67,21 @@ class Place:
 
     def snapshot(self, now_s, random):
         if "stale metrics" not in self.faults:
-            self.pages = {name: self.engines[name].sample(now_s) for name in self.serving}
+            self.pages = {
+                name: replace(self.engines[name].sample(now_s), is_asleep=name in self.asleep)
+                for name in self.healthy
+            }
         pages = {} if "missing metrics" in self.faults else dict(self.pages)
         if pages and "absurd metrics" in self.faults:
             name = random.choice(list(pages))
             pages[name] = replace(pages[name], **{random.choice(COUNTS): random.choice(ABSURD)})
-        unready = set(self.in_state(READY)) - set(self.serving)
+        unready = set(self.in_state(READY)) - set(self.healthy)
         replicas = tuple(
             replace(each, state=ReplicaState.UNREADY) if each.id in unready else each
             for each in self.replicas.values()
         )
         fleet = Circumstances(is_stale="no news" in self.faults)
-        return Snapshot(now_s, replicas, Readings.of(pages), fleet=fleet)
+        return Snapshot(now_s, replicas, Readings.of(pages), fleet=fleet, probes=self.probes)
 
     def resize(self, desired, now_s, state=STARTING):
         plan = plan_resize(tuple(self.replicas.values()), {}, desired)
@@ -71,7 +91,7 @@ class Place:
             self.ordered += 1
             name = f"{self.pool.name}-{self.ordered}"
             self.replicas[name] = Replica(name, state, now_s)
-            self.engines[name], self.waits_s[name] = FluidEngine(), START_S
+            self.engines[name], self.waits_s[name] = VllmLikeEngine(self.counts_steps), START_S
 
 
 class Storm:
@@ -87,36 +107,59 @@ class Storm:
             )
             for kind in kinds
         )
-        self.places = [Place(each) for each in (own, *further)]
+        counts_steps, self.leaving_share, self.tokens_per_step = random.random() < 0.4, 0.0, 1
+        self.places = [Place(each, counts_steps) for each in (own, *further)]
         self.places[0].resize(random.randint(2, 8), self.now_s, READY)
         self._start_autoscaler()
 
     def throw_fault(self):
         place, fault = self.random.choice(self.places), self.random.choice(LASTING + SUDDEN)
         self.history.append(f"{fault} in {place.pool.name}")
+        for name in place.serving[:1] if fault in ("aborts", "sleep", "stuck gauges") else ():
+            place.engines[name].abort(leaves_gauges=fault == "stuck gauges")
+            place.sleeper = name if fault == "sleep" else place.sleeper
         if fault in LASTING:
             place.faults[fault] = self.random.randint(1, 30)
+        elif fault == "clients leave or stay":
+            self.leaving_share = self.random.choice([0, 0.5, 0.9])
+        elif fault == "speculation":
+            self.tokens_per_step = self.random.choice([1, 2.4, 4])
         elif "crash" in fault:
             for name in place.in_state(READY)[: 1 if fault == "crash" else None]:
                 del place.replicas[name]
         elif fault == "engine restart":
-            place.engines |= {name: FluidEngine() for name in place.serving[:1]}
+            place.engines |= {
+                name: VllmLikeEngine(place.counts_steps) for name in place.serving[:1]
+            }
         elif fault == "clock jump":
             self.now_s += self.random.choice([-1, 1]) * self.random.choice([20, 3600, 40 * 86_400])
-        else:
+        elif "restart" in fault:
             for each in self.places:
                 kept = decode_memory(encode_memory(each.memory))
                 each.memory = kept if fault == "restart" else Memory()
             self._start_autoscaler()
 
+    def abort_all(self):
+        """Every client leaves at once, and no step follows to refresh the gauges."""
+        for place in self.places:
+            for engine in place.engines.values():
+                engine.abort(leaves_gauges=True)
+
     def tick(self, rate):
         """Returns each pool's snapshot and its part of the decision, and the whole."""
-        engines = [place.engines[name] for place in self.places for name in place.serving]
+        engines = []
+        for place in self.places:
+            for engine in (place.engines[name] for name in place.serving):
+                engine.tokens_per_step = self.tokens_per_step
+                engine.leaving_share = self.leaving_share
+                if rate and "stuck gauges" not in place.faults:
+                    engine.stuck_gauges = None
+                engines.append(engine)
         # Clients give up after a minute, and the rest of the queue is shared out evenly.
         waiting = min(sum(each.waiting for each in engines), 60 * rate)
         for engine in engines:
             engine.waiting = waiting / len(engines)
-            engine.serve(rate * TICK_S / len(engines), 0.2, RATE)
+            engine.tick(rate * TICK_S / len(engines))
         self.now_s += TICK_S
         for place in self.places:
             place.pass_time()
@@ -124,6 +167,7 @@ class Storm:
         whole = self.autoscaler.decide(*snapshots)
         parts = list(zip(self.places, snapshots, whole.parts or [whole], strict=True))
         for place, snapshot, part in parts:
+            place.probe(part.doubts.to_probe)
             if not snapshot.fleet.is_stale:
                 place.resize(part.desired, self.now_s)
         return parts, whole

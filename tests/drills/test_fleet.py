@@ -9,7 +9,7 @@ from warmfleet.core.explain import explain, explain_alert
 
 pytestmark = pytest.mark.slow
 
-STORMY_TICKS, CALM_TICKS = 70, 130
+STORMY_TICKS, CALM_TICKS, IDLE_TICKS = 70, 130, 240
 
 
 def check(parts, whole):
@@ -22,6 +22,8 @@ def check(parts, whole):
         assert place.pool.min_replicas <= part.desired <= place.pool.max_replicas
         if is_blind:
             assert part.desired >= sum(each.state is READY for each in snapshot.replicas)
+        if not {"missing metrics", "stale metrics", "absurd metrics"} & place.faults.keys():
+            assert part.census.asleep >= len(snapshot.readings.asleep)
         assert all(explain_alert(alert, part) for alert in part.alerts)
     assert " nan" not in explain(whole)
 
@@ -46,4 +48,22 @@ def test_bounds_hold_nothing_scales_in_blind_and_the_fleet_recovers(seed):
     ready = sum(len(place.serving) for place in storm.places)
     told = f"seed {seed}, after {storm.history}: {explain(whole)}"
     assert rate / RATE <= ready <= 2.5 * 12 / RATE, told
-    assert not {"blind", "garbled", "unready", "stockout", "crash_loop"} & set(whole.alerts), told
+    troubles = {"blind", "garbled", "unready", "stockout", "crash_loop", "asleep", "stalled"}
+    assert not (troubles | {"stuck_gauges"}) & set(whole.alerts), told
+    # Neither clients that leave nor speculation change what is asked, or what a replica carries.
+    assert whole.sizing.demand == pytest.approx(rate, rel=0.15), told
+    assert 0.6 * RATE < whole.sizing.per_replica < 1.2 * RATE, told
+
+
+@each_seed(5)
+def test_a_fleet_whose_gauges_stick_as_all_clients_leave_never_grows_and_scales_in(seed):
+    random = Random(seed)
+    storm, rate = Storm(random), random.uniform(6, 12)
+    for _ in range(STORMY_TICKS):
+        _, before = storm.tick(rate)
+    storm.abort_all()
+    for _ in range(IDLE_TICKS):
+        parts, whole = storm.tick(0)
+        check(parts, whole)
+        assert whole.desired <= before.desired, explain(whole)
+    assert whole.desired == storm.whole.min_replicas, explain(whole)
