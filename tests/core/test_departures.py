@@ -58,6 +58,20 @@ def test_clients_that_hang_up_early_cost_only_what_was_written_for_them(engine):
     assert (seen.prompts.mean, seen.outputs.mean) == pytest.approx((100, 110), rel=0.05)
 
 
+@pytest.mark.parametrize("counter", ["prompt_tokens", "output_tokens"])
+def test_a_false_count_of_tokens_does_not_become_the_length_of_those_that_left(counter):
+    world = with_departures(World(4), 0.5, 0.99, counts_at_finish=False)
+    world.run(1200, 7)
+    pages = world.tamper
+    world.tamper = lambda samples: {
+        name: replace(one, **{counter: getattr(one, counter) + 1e8})
+        for name, one in pages(samples).items()
+    }
+    world.run(300, 7)
+    seen = world.autoscaler.estimator.lengths
+    assert (seen.prompts.mean, seen.outputs.mean) == pytest.approx((100, 200), rel=0.3)
+
+
 def test_a_late_first_token_is_a_miss_though_its_client_left():
     world = with_departures(World(4, replace(POOL, max_replicas=4)), 1, 1, counts_at_finish=False)
     world.ttft_s = 100

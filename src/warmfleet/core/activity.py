@@ -15,6 +15,7 @@ import numpy as np
 from warmfleet.core.departures import DepartureCounter
 from warmfleet.core.readings import (
     AT_S,
+    DECODE_GAPS,
     FINISHED,
     FIRST_COUNTER,
     KV_USE,
@@ -29,8 +30,8 @@ from warmfleet.core.readings import (
 )
 from warmfleet.core.samples import GatewaySample, Histogram
 
-_CHECKED = [RUNNING, WAITING, FINISHED, REJECTED, PROMPT_TOKENS, OUTPUT_TOKENS]
-_MOST_PER_S = np.array([1e5, 1e5, 1e5, 1e5, 1e9, 1e8])  # of one replica
+_CHECKED = [RUNNING, WAITING, FINISHED, REJECTED, PROMPT_TOKENS, OUTPUT_TOKENS, DECODE_GAPS]
+_MOST_PER_S = np.array([1e5, 1e5, 1e5, 1e5, 1e9, 1e8, 1e8])  # of one replica
 
 
 @dataclass(slots=True)

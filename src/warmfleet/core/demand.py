@@ -30,6 +30,7 @@ UNKNOWN: Demand = (math.nan,) * 5
 
 _DEEP_QUEUE_S = 20.0
 _BATCH_DOUBT = 1.25
+_LONGEST_USUAL = 4  # times the mean length
 _MOST_IN_PREFILL = 8  # on a replica; any other request that begins to run has a first token
 _UNRECORDED_FINISHES = 10  # a page may be written between a counter and its histograms
 
@@ -46,11 +47,18 @@ class UnfinishedTokens:
     tokens: float = 0.0  # of requests in flight, and of those whose clients have just left
 
     def with_departures(
-        self, finished: Histogram | None, counted: float, departures: float, in_flight: float
+        self,
+        finished: Histogram | None,
+        counted: float,
+        departures: float,
+        in_flight: float,
+        usual: LengthTally,
     ) -> Histogram | None:
         """The lengths of all that ended. `in_flight` is in whole requests' worth of tokens."""
         if counted >= 0:
             self.tokens = max(self.tokens + counted - (finished.total if finished else 0), 0)
+        if usual.count:  # or one false count would stay here, and become a length
+            self.tokens = min(self.tokens, _LONGEST_USUAL * usual.mean * (departures + in_flight))
         each = self.tokens / (departures + in_flight) if departures else 0.0
         self.tokens = self.tokens - each * departures if in_flight > 0 else 0.0
         if each < 1:  # none left, or the engine does not count theirs
@@ -111,8 +119,10 @@ class RecentLengths:
             written = max(written, engines.total[DECODE_GAPS] + first_tokens)
         left, running = engines.departures, engines.running
         return (
-            self.unfinished_prompts.with_departures(prompts, read, left, running),
-            self.unfinished_outputs.with_departures(outputs, written, left, running / 2),
+            self.unfinished_prompts.with_departures(prompts, read, left, running, self.prompts),
+            self.unfinished_outputs.with_departures(
+                outputs, written, left, running / 2, self.outputs
+            ),
         )
 
     def _observe_cache(self, engines: Activity, prompts: Histogram | None) -> None:

@@ -40,6 +40,7 @@ _PROBE_MOVES = 2  # a probe may straddle a scrape; a page that moves more often 
 _SHORT_WAIT = 0.25  # of the wait that a standing queue implies
 _SHORT_WAIT_TICKS = 2  # fewer than a guard takes to act
 _LEAP = 8  # requests
+_NO_DOUBTS = Doubts()
 _GAUGES, _HELD = slice(RUNNING, KV_USE + 1), slice(RUNNING, WAITING + 1)
 _SIGNS_OF_WORK = [STEPS, OUTPUT_TOKENS, DECODE_GAPS, KV_USE]
 _FIRST_TOKENS, _FIRST_TOKEN_S = FIRST_HISTOGRAM, FIRST_HISTOGRAM + 1  # in `_without_buckets`
@@ -51,10 +52,10 @@ class CheckedGauges:
     """The readings as far as they are believed, and what that says of each replica."""
 
     readings: Readings
-    doubts: Doubts
-    working: Set[str]  # whatever its page shows, it has not stalled
-    hung: Set[str]  # it has done nothing for long, and fails a probe too
-    is_in_demand: bool  # something other than a standing gauge shows requests
+    doubts: Doubts = _NO_DOUBTS
+    working: Set[str] = frozenset()  # whatever its page shows, it has not stalled
+    hung: Set[str] = frozenset()  # it has done nothing for long, and fails a probe too
+    is_in_demand: bool = True  # something other than a standing gauge shows requests
 
 
 @dataclass(slots=True)
@@ -86,9 +87,12 @@ class GaugeCheck:
     def check(self, snapshot: Snapshot, has_arrivals: bool = False) -> CheckedGauges:
         """`has_arrivals` is the word of a gateway."""
         readings, now_s = snapshot.readings, snapshot.now_s
-        later = _without_buckets(readings)
-        earlier, self._earlier = self._earlier or later, later
-        ids, before, after = paired(earlier, later)
+        earlier, self._earlier = self._earlier or readings, readings
+        has_doubts = self._suspects or self._false_queues or self._believed
+        if not has_doubts and _is_plainly_working(earlier, readings):
+            self._demand_s, self._short_wait_ticks = now_s, {}
+            return CheckedGauges(readings)
+        ids, before, after = paired(_without_buckets(earlier), _without_buckets(readings))
         has_moved = ((after != before) & np.isfinite(after))[:, FIRST_COUNTER:].any(axis=1)
         has_work = has_moved.any() or (after[:, _HELD] > before[:, _HELD]).any()
         if has_work or has_arrivals or snapshot.held or snapshot.is_relaying:
@@ -97,8 +101,8 @@ class GaugeCheck:
         self._check_queues(ids, before, after)
 
         is_still = ~has_moved & (after[:, RUNNING] + after[:, WAITING] > 0)
-        if not (self._suspects or self._false_queues or self._believed or is_still.any()):
-            return CheckedGauges(readings, Doubts(), frozenset(), frozenset(), is_in_demand=True)
+        if not (has_doubts or self._false_queues or is_still.any()):
+            return CheckedGauges(readings)
         is_still &= np.isfinite(after[:, _SIGNS_OF_WORK]).any(axis=1)  # a gauge alone may repeat
         believed = {}
         for row, name in enumerate(ids):
@@ -206,6 +210,13 @@ class GaugeCheck:
         if suspect.has_answered and witnesses < 0.5:  # the page left out the probe: it is frozen
             return False
         return min(still_s, quiet_s) >= (self._witnessed_s if witnesses else self._unwitnessed_s)
+
+
+def _is_plainly_working(earlier: Readings, later: Readings) -> bool:
+    """Every engine wrote tokens, and none has a queue. Most ticks of a replay end here."""
+    if not later.ids or earlier.ids != later.ids or later.values[:, WAITING].any():
+        return False
+    return bool((later.values[:, OUTPUT_TOKENS] > earlier.values[:, OUTPUT_TOKENS]).all())
 
 
 def _without_rise(before: Floats, after: Floats) -> Floats:
