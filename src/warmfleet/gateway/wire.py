@@ -7,7 +7,7 @@ from msgspec import Raw
 from msgspec.msgpack import decode
 
 from warmfleet.gateway.link import Family, PoolKey, PoolReport, Report, encode
-from warmfleet.gateway.pacing import paced
+from warmfleet.gateway.pacing import paced, take_turn
 
 _known: dict[Any, Any] = {}  # every counter's name and labels, which fleet.yaml bounds
 
@@ -28,7 +28,9 @@ async def encode_report(report: Report) -> bytes:
 
 async def decode_report(body: bytes) -> Report:
     """Raises msgspec.DecodeError."""
+    await take_turn("slices")  # reading it has just taken one
     parts = decode(body, type=_Parts)
+    await take_turn("slices")
     pools = {key: decode(raw, type=PoolReport) async for key, raw in paced(parts.pools.items())}
     metrics = [
         with_shared_keys(decode(raw, type=Family)) async for raw in paced(parts.metrics or ())
