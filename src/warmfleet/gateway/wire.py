@@ -35,8 +35,9 @@ async def decode_report(body: bytes) -> Report:
     metrics = [
         with_shared_keys(decode(raw, type=Family)) async for raw in paced(parts.metrics or ())
     ]
-    fields: dict[str, Any] = msgspec.structs.asdict(parts) | {"pools": pools}
-    return Report(**fields | {"metrics": metrics or None})
+    fields: dict[str, Any] = msgspec.structs.asdict(parts)
+    fields.update(pools=pools, metrics=metrics or None)
+    return Report(**fields)
 
 
 class _Parts(Report, frozen=True, kw_only=True):
