@@ -54,11 +54,11 @@ class Speculation:
         """`change` is a window of the counters, and `first_tokens` is NaN where none is counted."""
         begun = change[:, FINISHED] + change[:, RUNNING]
         begun = np.where(np.isnan(first_tokens), begun, first_tokens)
-        tokens, steps = change[:, OUTPUT_TOKENS] - begun, change[:, DECODE_GAPS]
+        written, gaps = change[:, OUTPUT_TOKENS] - begun, change[:, DECODE_GAPS]
         # An answer ends inside its last step, which on average leaves half of that unused.
-        ends = np.clip(change[:, FINISHED], 0, steps) / 2
-        is_usable = has_gap_per_step(change) & (tokens > ends) & (steps > 0)
-        tokens, steps = (float((each - ends)[is_usable].sum()) for each in (tokens, steps))
+        ends = np.clip(change[:, FINISHED], 0, gaps) / 2
+        is_usable = has_gap_per_step(change) & (written > ends) & (gaps > 0)
+        tokens, steps = (float((each - ends)[is_usable].sum()) for each in (written, gaps))
         if not steps:
             return
         kept = 0.5 ** (1 / _HALF_LIFE_WINDOWS)

@@ -34,7 +34,7 @@ class TextReply:
             options and options.include_usage and options.continuous_usage_stats
         )
         self._copies = ask.n or 1
-        self._tool, self._tool_reason = ask.called_tool() or (None, "stop")
+        self._tool, self._tool_reason = ask.called_tool() or ("", "stop")
         self._encoded: dict[tuple[int, str], bytes] = {}
         chat_object = "chat.completion.chunk" if ask.stream else "chat.completion"
         self._head = _head("chatcmpl" if self._is_chat else "cmpl", ask) | {
