@@ -20,7 +20,7 @@ groups:
         annotations:
           summary: "Replicas of {{ $labels.model }} are not coming. `warmfleet status` says why."
       - alert: WarmfleetNeedsAPerson
-        expr: max by (model, pool, alert) (warmfleet_alert{alert=~"quota|crash_loop|stalled|contested"}) == 1
+        expr: max by (model, pool, alert) (warmfleet_alert{alert=~"quota|crash_loop|stalled|asleep|contested"}) == 1
         for: 2m
         labels: {severity: critical}
         annotations:

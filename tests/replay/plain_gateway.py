@@ -226,12 +226,21 @@ class PlainGateway:
             self.seen[f"{endpoints[0].name} on day {day:.0f}"] += 1
             self._miss(client, overflowed=1, overflow_cost=cost)
         else:
-            error_tokens = -(job.prompt_tokens + client.estimate)
-            self._miss(client, shed=1)
+            self._shed(client, now_s)
+            return
         rates.spend(self.buckets[client.tenant], error_tokens, now_s)
 
-    def _miss(self, client, **how):
-        tokens = client.job.prompt_tokens
+    def _shed(self, client, now_s):
+        bucket, tokens = self.buckets[client.tenant], client.job.prompt_tokens + client.estimate
+        rates.spend(bucket, -tokens, now_s)
+        if demand_share := rates.note_unserved(bucket, tokens, now_s):
+            self._miss(client, demand_share, shed=1)
+        else:
+            self.counts["invalid"] += 1
+            self._score(client, requests=-1, limited=1)
+
+    def _miss(self, client, demand_share=1, **how):
+        tokens = round(demand_share * client.job.prompt_tokens)
         self.counts.update(missed=1, turned_away=1, turned_away_prompt_tokens=tokens)
         self._score(client, **how)
 

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from warmfleet.control.context_length import ContextLengths
 from warmfleet.control.gateways import Gateways
 from warmfleet.control.journal import Journal
 from warmfleet.control.memory_format import encode_memory
@@ -25,9 +26,11 @@ from warmfleet.core.quota import Claim, Quota
 from warmfleet.core.readings import Readings
 from warmfleet.core.replicas import Holdup, Mode, ReplicaState, ready_in_s
 from warmfleet.core.samples import EngineSample
+from warmfleet.core.stalls import progress_of
 from warmfleet.core.wording import as_sentence
 from warmfleet.fleets.base import Fleet, FleetView
 from warmfleet.gateway.link import ReadyReplica
+from warmfleet.gateway.pacing import take_turn
 from warmfleet.signals.scrape import LONGEST_SCRAPE_S
 
 _IDLE_CHECK_S = 0.5
@@ -53,10 +56,11 @@ class PoolLoop:
         gateways: Gateways | None,
         quota: Quota | None,
         trial: Trial,
+        context_lengths: ContextLengths | None = None,
     ) -> None:
         self.pool, self.fleet, self.versions = pool, fleet, versions
         self._store, self._source = store, source
-        self._quota, self._trial = quota, trial
+        self._quota, self._trial, self._context_lengths = quota, trial, context_lengths
         self.key = pool.model, pool.name
         self._journal = Journal(versions.label(pool.name), *self.key, fleet)
         self.traffic = gateways.expect((pool.model, pool.version)) if gateways else None
@@ -121,8 +125,20 @@ class PoolLoop:
     def asleep(self) -> set[str]:
         return self._held_up_by(Holdup.ASLEEP)
 
+    @property
+    def context_tokens(self) -> int | None:
+        return self._context_lengths.tokens if self._context_lengths else None
+
+    @property
+    def progress(self) -> dict[str, float]:
+        """By replica, for those whose counters move with every step."""
+        found = {name: progress_of(sample) for name, sample in self._samples.items()}
+        return {name: each for name, each in found.items() if each is not None}
+
     async def observe(self) -> None:
         self.view = await self.fleet.observe(time.time())
+        if self._context_lengths:
+            self._context_lengths.refresh(self.view.replicas)
 
     async def resize(self) -> None:
         # A decision made without news of the replicas may not have known of any.
@@ -191,6 +207,7 @@ class PoolLoop:
         self._journal.tell_new(self.problems)
 
     async def save(self) -> None:
+        await take_turn("loops")
         encoded = encode_memory(self.memory)
         self._ticks_to_save = len(encoded) // _SAVED_BYTES_A_TICK
         pool = self.pool

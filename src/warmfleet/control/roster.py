@@ -11,6 +11,7 @@ import aiohttp
 from warmfleet.config.fleet import FleetSettings
 from warmfleet.config.model import ModelSettings
 from warmfleet.config.settings import Settings
+from warmfleet.control.context_length import ContextLengths
 from warmfleet.control.gateways import Gateways
 from warmfleet.control.pool_loop import PoolLoop
 from warmfleet.control.scraping import RelayedCounts, Source
@@ -25,7 +26,7 @@ from warmfleet.errors import InputError
 from warmfleet.fleets.base import Fleet
 from warmfleet.fleets.build import build_fleet
 from warmfleet.fleets.local import LocalFleet
-from warmfleet.gateway.pacing import paced, take_turn
+from warmfleet.gateway.pacing import paced
 from warmfleet.gateway.uplink import DRAIN_S
 from warmfleet.signals.prometheus import connect
 from warmfleet.signals.recorded import RecordedPods, server_of
@@ -48,7 +49,6 @@ class _Model:
             task.cancel()
         if self.tasks:
             await asyncio.wait(self.tasks)
-            await take_turn("loops")
             await asyncio.gather(*(loop.save() for loop in self.loops))
         self.tasks = []
 
@@ -143,6 +143,7 @@ class Roster:
             folders = settings.directory, settings.state_dir
             fleet = build_fleet(pool, where, *folders, session, self._cluster)
             source = await self._source(settings, pool, where, fleet, model.clients)
+            is_relayed_to_engines = self._gateways and not where.vertex
             loop = PoolLoop(
                 pool,
                 fleet,
@@ -153,6 +154,7 @@ class Roster:
                 gateways=self._gateways,
                 quota=self._quotas.setdefault(pool.quota.name, Quota()) if pool.quota else None,
                 trial=Trial(name, key),
+                context_lengths=ContextLengths(session, name) if is_relayed_to_engines else None,
             )
             model.loops.append(loop)
         for version in (DEFAULT, *model.settings.versions):

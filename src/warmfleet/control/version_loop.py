@@ -108,6 +108,7 @@ class VersionLoop:
         limit = self._decision.limit if self._decision else None
         if limit and not limit.replicas and wait_s < math.inf:
             wait_s += limit.seconds  # it is pinned at zero
+        lengths = [loop.context_tokens or 0 for loop in in_use]
         return Assignment(
             replicas=tuple(working or offered),
             allowance=standard.allowance(),
@@ -118,4 +119,6 @@ class VersionLoop:
             },
             weight=self._first.versions.weight(self.pool.name),
             ready_in_s=wait_s,
+            context_tokens=max(lengths) if all(lengths) else None,
+            progress={name: each for loop in loops for name, each in loop.progress.items()},
         )

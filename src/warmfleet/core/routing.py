@@ -107,10 +107,11 @@ def work_per_s(standard: Allowance, own: Allowance, load: Load) -> float:
 
 def added_latency_s(allowance: Allowance, load: Load, ticket: Ticket, cached_tokens: int) -> float:
     """The request's own time on a replica, and the time that it costs those already there."""
-    context_tokens = ticket.output_tokens * ticket.context_tokens / ticket.sequences
+    all_steps = ticket.output_tokens / allowance.tokens_per_step  # over its sequences
+    context_tokens = all_steps * ticket.context_tokens / ticket.sequences
     prompt_tokens = ticket.prompt_tokens - cached_tokens
-    work_s = step_s(allowance, prompt_tokens, ticket.output_tokens, context_tokens)
-    steps = ticket.output_tokens / ticket.sequences
+    work_s = step_s(allowance, prompt_tokens, all_steps, context_tokens)
+    steps = all_steps / ticket.sequences
     others_s = step_s(
         allowance, load.unread_tokens, steps * load.sequences, steps * load.context_tokens
     )

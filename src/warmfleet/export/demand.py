@@ -70,7 +70,8 @@ class Demand:
         """
         saved_share: Floats | float = 1.0
         if profile:
-            context_s = profile.per_context_token_s * self.output_tokens / self.requests.clip(1)
+            steps = self.output_tokens / self.requests.clip(1) / profile.tokens_per_step
+            context_s = profile.per_context_token_s * steps
             saved_share = profile.per_prompt_token_s / (profile.per_prompt_token_s + context_s)
         tokens = (self.prompt_tokens - saved_share * self.cached_tokens).round()
         return np.maximum(tokens, self.requests)

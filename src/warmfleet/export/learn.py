@@ -134,7 +134,7 @@ def _readings(
 def _summed(engines: list[Scrapes]) -> Scrapes:
     """The engines of one pod, as a page with data-parallel engines would be read."""
     columns = {
-        column: (np.mean if column.signal == "kv_use" else np.sum)(
+        column: (np.max if column.signal == "kv_use" else np.sum)(
             [each.columns[column] for each in engines], axis=0
         )
         for column in sorted(set.intersection(*(set(each.columns) for each in engines)))

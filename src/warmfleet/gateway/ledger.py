@@ -76,7 +76,8 @@ class Ledger:
         if allowance.is_timed:
             fullest_s = allowance.step_s(allowance.max_batch_tokens, allowance.max_sequences, 0)
             mean_s = allowance.base_s / max(1 - allowance.work_per_s, 1e-9)
-            self._slowest_gap_s = min(fullest_s, _ABOVE_THE_MEAN_GAP * mean_s)
+            step_s = min(fullest_s, _ABOVE_THE_MEAN_GAP * mean_s)
+            self._slowest_gap_s = step_s / allowance.tokens_per_step
 
     def has_held_back_lately(self) -> bool:
         return monotonic() - self._held_back_s < _HELD_BACK_SHOWN_S

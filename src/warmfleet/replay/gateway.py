@@ -233,7 +233,8 @@ def _turn_away(fleet: Engines, gateway: Gateway, index: int, ticket: Record, now
     ledger, job = gateway.ledgers[0], fleet.jobs[index]
     sender, score = gateway.senders[job.sender], fleet.scores[job.sender]
     error_tokens = job.output_tokens - ticket.uncapped_tokens
-    found = _open_endpoint(gateway, sender, now_s)
+    found, bucket = _open_endpoint(gateway, sender, now_s), gateway.buckets[sender.bucket]
+    is_shed = False
     if sender.has_smaller_model:
         score.degraded += job.is_scored
     elif found != NONE:
@@ -245,11 +246,18 @@ def _turn_away(fleet: Engines, gateway: Gateway, index: int, ticket: Record, now
         ledger.covered += gateway.endpoints[found].meets_objective
     else:
         error_tokens = -(job.prompt_tokens + ticket.uncapped_tokens)
-        score.shed += job.is_scored
-    rates.spend(gateway.buckets[sender.bucket], error_tokens, now_s)
-    ledger.missed += 1
-    ledger.turned_away += 1
-    ledger.turned_away_prompt_tokens += job.prompt_tokens
+        is_shed = True
+    rates.spend(bucket, error_tokens, now_s)
+    demand_share = rates.note_unserved(bucket, -error_tokens, now_s) if is_shed else 1.0
+    if demand_share:
+        score.shed += is_shed * job.is_scored
+        ledger.missed += 1
+        ledger.turned_away += 1
+        ledger.turned_away_prompt_tokens += round(demand_share * job.prompt_tokens)
+    else:
+        score.requests -= job.is_scored
+        score.limited += job.is_scored
+        ledger.invalid += 1
     engines.free_job(fleet.worlds[0], fleet.jobs, index)
 
 
