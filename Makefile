@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Many tests wait on servers, so three workers suit two cores. They also start many interpreters.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-real bench docs lint format
+.PHONY: demo test test-real test-engines bench docs lint format
 
 demo: .venv/product
 	@$(BIN)/warmfleet demo
@@ -14,6 +14,10 @@ test: .venv/tools
 test-real: .venv/tools
 	PYTHON=$(PYTHON) sh testbed/install.sh
 	$(PYTEST) -m 'real or slow'
+
+test-engines: .venv/tools
+	PYTHON=$(PYTHON) sh testbed/install_vllm.sh
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python testbed/isolated.py $(BIN)/pytest -m engines -rP --show-capture=stdout
 
 bench: .venv/product
 	$(BIN)/python benchmarks/bench.py --chart docs/headline.svg

@@ -83,7 +83,11 @@ def test_a_column_that_proves_its_marks_is_read(write, between, cells, total):
 @pytest.mark.parametrize("mark", ".,")
 def test_one_plain_fraction_proves_a_decimal_mark(write, between, mark):
     cells = marked("0.5 1.125 2.375", mark)
-    assert arrays(load_trace(write(log(between, cells, "time_s"))))[0].tolist() == [0.5, 1.125, 2.375]
+    assert arrays(load_trace(write(log(between, cells, "time_s"))))[0].tolist() == [
+        0.5,
+        1.125,
+        2.375,
+    ]
     assert load_trace(write(series(between, cells)), values="per-second").expected_requests == 240
 
 
