@@ -10,7 +10,7 @@ import typer
 from warmfleet.cli.main import app
 from warmfleet.config.load import settings_schema
 from warmfleet.config.profile import ProfileFile
-from warmfleet.control.metrics import status_metrics
+from warmfleet.control.metrics import controller_metrics, model_metrics
 from warmfleet.gateway.metrics import families
 from warmfleet.gateway.relay import Destinations
 
@@ -157,7 +157,7 @@ def metrics():
     yield "All are on the controller's `/metrics`."
     yield "## The controller"
     yield "[Running](../running.md#metrics) says how to read them."
-    yield metric_table(status_metrics(idle))
+    yield metric_table([*model_metrics({}), *controller_metrics(idle)])
     yield "## The gateways"
     yield "[The gateway](../gateway.md#metrics) says what they count."
     yield metric_table(families({}, nowhere, {}))
