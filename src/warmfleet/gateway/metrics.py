@@ -57,7 +57,7 @@ def families(
 ) -> Iterator[Metric]:
     """With many pools each comes in several parts, so that none takes long to make."""
     entries = list(pools.items())
-    for first in range(0, len(entries), _POOLS_A_PART):
+    for first in range(0, max(len(entries), 1), _POOLS_A_PART):  # the manual lists those of none
         some = dict(entries[first : first + _POOLS_A_PART])
         yield from _of_requests({labels: pool.ledger for labels, pool in some.items()})
         yield from _of_places(some)
