@@ -15,6 +15,7 @@ from warmfleet.core.lengths import Mix, lengths_of
 from warmfleet.core.margin import Terms, worth_of_replicas
 from warmfleet.core.misses import Misses
 from warmfleet.core.objective import Objective
+from warmfleet.core.profile import Profile
 from warmfleet.core.schedule import Pin
 
 HOUR, DAY = 3600, 86_400
@@ -36,6 +37,15 @@ def test_at_a_price_of_one_steady_demand_is_met_at_about_capacity(work, attainme
     found = worth(work, capacity=capacity)
     assert found.to_order == pytest.approx(capacity.replicas_for(work), rel=0.02, abs=1)
     assert found.least <= found.to_order <= found.to_keep
+
+
+@pytest.mark.parametrize("is_shedding", [False, True])
+def test_one_replica_with_few_slots_is_not_left_well_above_its_capacity(is_shedding):
+    on_a_cpu = Profile(0.04, 0.0031, 0.0172, 2e-5, 4, 2048, 23_296)  # as measured on vLLM
+    capacity = Capacity(on_a_cpu, Mix(lengths_of([42]), lengths_of([24])), Objective(ttft_s=5))
+    levels = [share * capacity.load(1) for share in (0.9, 1.2)]
+    found = [worth(each, capacity=capacity, is_shedding=is_shedding) for each in levels]
+    assert [each.to_order for each in found] == [1, 2]
 
 
 def test_a_spike_is_covered_whole_or_not_at_all_by_its_chance_and_the_price():

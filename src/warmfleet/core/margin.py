@@ -18,6 +18,9 @@ from warmfleet.core.readings import Floats
 _USUAL_LIFE = 3.0  # of a replica at the margin, in start times
 _KEEPING = 1.5  # how much more readily one is kept, for each start time that its return would cost
 _SHED_SHARE = 0.75  # of requests, for a share of the work: the longest go first
+# Of the present demand. An engine with few slots saturates far above its capacity, so the curve
+# alone would keep a small fleet there, missing a tenth of its requests until the debt has grown.
+_MOST_ABOVE_CAPACITY = 1.1
 _SURE = 0.8  # a chance
 _COUNTS = np.unique(np.round(1.01 ** np.arange(1400)))  # each up to 100, then a percent apart
 
@@ -69,7 +72,10 @@ def worth_of_replicas(forecast: Forecast, extra: float, capacity: Capacity, term
     """`extra` is work a second on top of the forecast."""
     peaks, level = forecast.peaks + extra, forecast.level + extra
     curve = _MissCurve.of(capacity, forecast.expected_peak + extra, terms)
-    least = math.ceil(level / curve.highest_planned)
+    least = max(
+        math.ceil(level / curve.highest_planned),
+        capacity.replicas_for(level / _MOST_ABOVE_CAPACITY, terms.trust),
+    )
     ample = 1.2 * peaks[-1] / curve.safe + 1
     # Demand that is all but sure to come will have to be served, so waiting would save nothing.
     fewest = max(least, math.ceil((forecast.exceeded_by(_SURE) + extra) / curve.highest_planned))
