@@ -25,13 +25,18 @@ from warmfleet.core.objective import Objective
 from warmfleet.gateway import exchange
 from warmfleet.gateway.call import read_call
 from warmfleet.gateway.ledger import Ledger
+from warmfleet.gateway.link import EngineActivity
 from warmfleet.gateway.replies import Reply
 
 ROLE = delta(role="assistant", content="")
 NAME = delta(tool_calls=[{"index": 0, "function": {"name": "write"}}])
 ARGUMENTS = delta(tool_calls=[{"index": 0, "function": {"arguments": "x" * 2000}}])
 LAST = ARGUMENTS + delta("tool_calls") + event({"choices": [], "usage": usage(40, 500)}) + DONE
-LONG_PROMPT = [{"role": "user", "content": "word " * 4000}]
+
+
+def long_prompt(number):
+    """Each is new, or it would be taken for cached."""
+    return [{"role": "user", "content": f"{number} " + "word " * 4000}]
 
 
 def holding_back(start, wait, probes=(ANSWER,)):
@@ -67,10 +72,22 @@ async def test_a_full_replica_has_stalled_only_if_its_counters_stand_still_too(
     asking, progress = asyncio.create_task(rig.ask(stream=True)), 0.0
     while not asking.done():
         progress += counters_move
-        rig.route_to(a=engine.url, told={"progress": {"a": progress}})
+        rig.route_to(a=engine.url, told={"activity": {"a": EngineActivity(progress)}})
         await asyncio.sleep(0.05)
     assert (b"replica_stalled" in asking.result()[1]) != counters_move
     assert rig.outcomes == {"met" if counters_move else "failed": 1}
+
+
+async def test_a_replica_that_ignores_a_probe_is_kept_if_its_next_reading_has_moved(
+    rig, quick_probes
+):
+    [engine] = await rig.start(holding_back(NAME, 1.6, [WAIT_FOR_HANG_UP]), tick="1s")
+    asking = asyncio.create_task(rig.ask(stream=True))
+    for progress in range(3):
+        rig.route_to(a=engine.url, told={"activity": {"a": EngineActivity(progress)}})
+        await asyncio.sleep(0.6)
+        assert rig.pool.report(0).ejected == ()
+    assert ARGUMENTS in (await asking)[1]
 
 
 async def test_keep_alive_comments_do_not_hide_a_stall(rig, quick_stalls):
@@ -93,7 +110,7 @@ async def test_a_tool_call_that_arrives_whole_is_judged_as_unstreamed_and_is_nam
 async def test_held_back_streams_are_no_backlog_and_shed_nobody(rig, fields):
     release = asyncio.Event()
     [engine] = await rig.start(holding_back(b"", release), slo={"ttft": "3s"})
-    asks = [rig.ask(stream=True, messages=LONG_PROMPT, **fields) for _ in range(10)]
+    asks = [rig.ask(stream=True, messages=long_prompt(at), **fields) for at in range(10)]
     asking = asyncio.gather(*asks)
     await until(lambda: len(real(engine)) == 10)
     release.set()
@@ -101,9 +118,25 @@ async def test_held_back_streams_are_no_backlog_and_shed_nobody(rig, fields):
     assert (rig.outcomes, rig.sample.turned_away) == ({"met": 10}, 0)
 
 
+@pytest.mark.parametrize("has_queue", [False, True])
+async def test_counters_show_the_same_where_probes_are_slow(rig, has_queue):
+    release = asyncio.Event()
+    [engine] = await rig.start(holding_back(b"", release, [WAIT_FOR_HANG_UP]), slo={"ttft": "2s"})
+    asks = [asyncio.create_task(rig.ask(stream=True, messages=long_prompt(at))) for at in range(5)]
+    tokens = 0
+    while len(real(engine)) + sum(each.done() for each in asks) < 5:
+        tokens += 10
+        activity = {"a": EngineActivity(tokens, tokens, has_queue=has_queue)}
+        rig.route_to(a=engine.url, told={"activity": activity})
+        await asyncio.sleep(0.1)
+    release.set()
+    statuses = [status for status, _ in await asyncio.gather(*asks)]
+    assert statuses.count(200) == (1 if has_queue else 5)
+
+
 async def test_prompts_that_are_truly_unread_still_hold_others_back(rig):
     [engine] = await rig.start([STREAM_HEAD, WAIT_FOR_HANG_UP], slo={"ttft": "1s"})
-    _, writer = await rig.send_raw(stream=True, messages=LONG_PROMPT)
+    _, writer = await rig.send_raw(stream=True, messages=long_prompt(0))
     await until(lambda: engine.requests)
     assert (await rig.ask(stream=True))[0] == 429
     assert len(real(engine)) == 1

@@ -31,6 +31,7 @@ from tests.gateway.test_batch import ROOMY, client_of, ended, jsonl, line, resul
 from warmfleet.control.pool_traffic import PoolTraffic
 from warmfleet.gateway import ejection, exchange, probe, timeouts, upstream
 from warmfleet.gateway.batch import runner, sender
+from warmfleet.gateway.link import EngineActivity
 
 ROLE = delta(role="assistant", content="")
 ABORTED = whole({"choices": [{"finish_reason": "abort"}], "usage": usage(40, 2)})
@@ -39,6 +40,7 @@ NOT_ENGINES = {
     "another model": replayed("vllm-0.32.0", "error-unknown_model"),
     "another service": [whole({"detail": "Not Found"}, 404)],
     "a file server": [whole(b"<html>Unsupported method</html>", 501)],
+    "a proxy": [whole(b"<html>The plain HTTP request was sent to HTTPS port</html>", 400)],
     "a login page": [whole(b"", 302, b"Location: /login\r\n")],
     "a status page": [whole({"status": "ok"})],
     "an empty stream": stream(DONE),
@@ -86,6 +88,12 @@ async def test_a_replica_that_gives_no_answers_is_ejected_and_costs_no_request(
 @pytest.mark.parametrize("fault", [*NOT_ENGINES])
 async def test_no_batch_line_fails_for_such_a_replica(rig, fault, quick_batches):
     await rig.start(healthy, NOT_ENGINES[fault], healthy, **ROOMY)
+    good, bad = await run_batch(rig, 60)
+    assert (len(good), bad, rig.pool.report(0).ejected) == (60, {}, ("b",))
+
+
+async def test_nor_for_one_that_refuses_every_request(rig, quick_batches):
+    await rig.start(healthy, [whole({"error": {"code": 400}}, 400)], healthy, **ROOMY)
     good, bad = await run_batch(rig, 60)
     assert (len(good), bad, rig.pool.report(0).ejected) == (60, {}, ("b",))
 
@@ -149,6 +157,12 @@ async def test_a_responses_stream_that_a_working_engine_drops_is_the_clients_mis
     assert (status, rig.outcomes) == ((400, {"invalid": 1}) if is_alive else (502, {"failed": 1}))
 
 
+async def test_a_replica_that_drops_every_responses_stream_is_not_excused(rig):
+    await rig.start(lambda e: [STREAM_HEAD, HANG_UP] if b"stream" in e.body else [ANSWER], healthy)
+    assert [(await rig.ask("/v1/responses", stream=True))[0] for _ in range(6)] == [200] * 6
+    assert rig.pool.report(0).ejected == ("a",)
+
+
 async def test_a_request_that_makes_every_engine_fail_ejects_nobody(rig):
     await rig.start(*[lambda each: [ANSWER if is_probe(each) else whole({}, 500)]] * 2)
     for _ in range(30):
@@ -205,9 +219,10 @@ async def test_batch_work_alone_finds_a_replica_that_hangs(
     rig, quick_batches, quick_probes, monkeypatch, is_full
 ):
     monkeypatch.setattr(ejection, "SILENT_WHOLE_S", 0.05)
+    flat = {"a": EngineActivity(7.0, counts_steps=True)}
     slots = {"max_sequences": 2 if is_full else 16, "batch_slots": 2}
     hung, good = await rig.start([WAIT_FOR_HANG_UP], healthy, tick="50ms", **slots)
-    rig.route_to(a=hung.url, b=good.url, told={"progress": {"a": 7.0}} if is_full else None)
+    rig.route_to(a=hung.url, b=good.url, told={"activity": flat if is_full else {}})
     answered, failed = await run_batch(rig, 30)
     assert (len(answered), failed) == (30, {})
     assert "a, since a probe got no answer in time" in problems(rig)
@@ -218,6 +233,9 @@ async def test_batch_work_alone_finds_a_replica_that_hangs(
     [
         ([ANSWER], True),
         ([whole({}, 400)], True),
+        (stream(TOKEN, ENDING), True),
+        (stream(event({"error": {"code": 400}}), DONE), True),
+        (stream(DONE), False),
         ([whole({}, 503)], False),
         ([ABORTED], False),
         (NOT_ENGINES["a web page"], False),

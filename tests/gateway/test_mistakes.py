@@ -19,7 +19,13 @@ def prompt(size_bytes):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"messages": prompt(2_000_000)}, {"route": "/v1/completions", "prompt": [1] * 8193}]
+    "fields",
+    [
+        {"messages": prompt(2_000_000)},
+        {"route": "/v1/completions", "prompt": [1] * 8193},
+        {"route": "/v1/completions", "prompt": ["word " * 400_000] + ["hi"] * 99},
+        {"route": "/v1/completions", "prompt": [[1] * 9000] + [[1]] * 99},
+    ],
 )
 async def test_a_prompt_that_no_replica_could_hold_is_a_400_and_no_demand(rig, fields):
     gateway = {"tenants": tenant("ann", tokens_per_minute=10_000)}
@@ -35,6 +41,7 @@ async def test_a_prompt_that_no_replica_could_hold_is_a_400_and_no_demand(rig, f
     "fields",
     [
         {"messages": prompt(50_000)},
+        {"messages": [{"role": "assistant", "content": "Hi", "reasoning": "word " * 40_000}]},
         {"messages": prompt(200_000), "truncate_prompt_tokens": 8000},
         {"route": "/v1/responses", "input": "word " * 40_000, "truncation": "auto"},
         {"route": "/v1/completions", "prompt": ["word " * 2000] * 50},
@@ -102,6 +109,15 @@ async def test_a_shed_prompt_counts_at_its_length_only_if_that_is_known_to_fit(r
     assert (await rig.ask(messages=prompt(400_000)))[0] == 429
     expected = 100_000 if was_answered else 1000
     assert rig.sample.turned_away_prompt_tokens == pytest.approx(expected, rel=0.01)
+    holder.close()
+
+
+async def test_one_request_of_many_prompts_is_no_more_demand_than_the_longest_prompt(rig):
+    [engine] = await rig.start([ANSWER], slo=SHORT, max_sequences=1)
+    rig.route_to(a=engine.url, told={"context_tokens": 8192})
+    holder = await fill(rig, engine)
+    assert (await rig.ask("/v1/embeddings", input=["word " * 4000] * 200))[0] == 429
+    assert rig.sample.turned_away_prompt_tokens == 8192
     holder.close()
 
 

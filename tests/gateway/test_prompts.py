@@ -78,10 +78,10 @@ def test_s24_null_content_and_tool_calls_count_by_their_text():
     [
         ("héllo", PromptSize(text_bytes=6)),
         (["1, 2"], PromptSize(text_bytes=4)),
-        (["a" * 3000, "b"], PromptSize(text_bytes=3001, sequences=2)),
+        (["a" * 3000, "b"], PromptSize(text_bytes=3001, sequences=2, longest_share=3000 / 3001)),
         ([5, 60, 700], PromptSize(token_ids=3)),
         ([[5, 60, 700]], PromptSize(token_ids=3)),
-        ([[5] * 600, [6]], PromptSize(token_ids=601, sequences=2)),
+        ([[5] * 600, [6]], PromptSize(token_ids=601, sequences=2, longest_share=600 / 601)),
         ([], PromptSize()),
         (None, PromptSize()),
     ],

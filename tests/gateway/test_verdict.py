@@ -163,9 +163,8 @@ def test_a_stream_that_holds_no_answer_is_none(start):
     ("status", "expected"),
     [
         (302, Verdict.NO_ANSWER),
-        (400, Verdict.INVALID),
-        (413, Verdict.INVALID),
-        (422, Verdict.INVALID),
+        (400, Verdict.NOT_FOUND),
+        (413, Verdict.NOT_FOUND),
         (404, Verdict.NOT_FOUND),
         (501, Verdict.NOT_FOUND),
         (401, Verdict.ERROR),
@@ -174,8 +173,13 @@ def test_a_stream_that_holds_no_answer_is_none(start):
         (503, Verdict.BUSY),
     ],
 )
-def test_statuses(status, expected):
+def test_statuses_of_web_pages(status, expected):
     assert of_whole(b"<html>", status) is expected
+
+
+@pytest.mark.parametrize("odd", [float("-inf"), float("nan"), "half an emoji \ud83d"])
+def test_an_answer_may_hold_what_only_pythons_encoder_writes(odd):
+    assert of_whole({"choices": [{"finish_reason": "stop", "logprobs": odd}]}) is Verdict.ANSWERED
 
 
 def test_an_answer_may_quote_an_error():

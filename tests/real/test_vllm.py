@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shlex
 import socket
 import subprocess
@@ -59,7 +60,8 @@ def sizes(models):
 def engine():
     [port] = free_ports(1)
     url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen(shlex.split(COMMAND.format(port=port))) as process:
+    command = shlex.split(COMMAND.format(port=port))
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             while not is_healthy(url):
                 assert process.poll() is None
@@ -75,18 +77,18 @@ def measured():
     return {}
 
 
-class TestOneEngine:
-    @pytest.fixture(scope="class")
-    def served(self, engine, tmp_path_factory):
-        model = {"slo": SLO, "replicas": {"max": 1}, "fleet": {"static": {"urls": [engine]}}}
-        with closing(Live(tmp_path_factory.mktemp("served"))) as live:
-            live.configure({"smol": model}, tick="1s")
-            live.start()
-            live.wait_until(lambda models: models["smol"]["ready"] == 1)
-            client = openai.OpenAI(base_url=f"{live.gateway}/v1", api_key="-", max_retries=0)
-            with client:
-                yield live, client
+@pytest.fixture(scope="class")
+def served(engine, tmp_path_factory):
+    model = {"slo": SLO, "replicas": {"max": 1}, "fleet": {"static": {"urls": [engine]}}}
+    with closing(Live(tmp_path_factory.mktemp("served"))) as live:
+        live.configure({"smol": model}, tick="1s")
+        live.start()
+        live.wait_until(lambda models: models["smol"]["ready"] == 1)
+        with openai.OpenAI(base_url=f"{live.gateway}/v1", api_key="-", max_retries=0) as client:
+            yield live, client
 
+
+class TestOneEngine:
     def test_measure_finds_the_sequence_limit_and_a_capacity(self, engine, measured, tmp_path):
         lengths = f"--prompt-tokens {PROMPT_TOKENS} --output-tokens {OUTPUT_TOKENS}"
         options = f"{lengths} --ttft {SLO['ttft']} --tpot 10s --time-limit 5m --json"
@@ -148,6 +150,8 @@ class TestOneEngine:
         output = client.files.content(client.batches.retrieve(batch.id).output_file_id)
         answers = [json.loads(row)["response"]["body"] for row in output.content.splitlines()]
         assert [each["usage"]["completion_tokens"] for each in answers] == [60] * 4
+        metrics = get(f"{live.url}/metrics")
+        assert float(re.search(r"batch_dropped_requests_total{.*} (.*)", metrics)[1]) > 0
 
 
 class Clients:
@@ -210,8 +214,15 @@ async def test_it_learns_a_capacity_and_scales_out_and_in_with_the_load(
     await until(lambda models: sizes(models) == (1, 1, 0, 0))
 
     clients = Clients(live, has_gateway)
+    clients.wanted = 2
+    steady = asyncio.gather(*(clients.converse(at, pause_s=1.5) for at in range(2)))
+    await until(lambda _: live.pool("smol")["learned"]["windows"] >= 5)
+    assert sizes(live.models()) == (1, 1, 0, 0)
+
     clients.wanted = 10
-    heavy = asyncio.gather(*map(clients.converse, range(clients.wanted)))
+    heavy = asyncio.gather(steady, *map(clients.converse, range(2, clients.wanted)))
+    await until(lambda _: learned()[1] == MAX_SEQUENCES)
+    alone = learned()
     await until(lambda models: sizes(models) == (2, 2, 0, 0))
     await until(lambda _: all(each["in_flight"] for each in live.pool("smol")["replicas"]))
     await asyncio.sleep(60)
@@ -227,10 +238,10 @@ async def test_it_learns_a_capacity_and_scales_out_and_in_with_the_load(
     clients.wanted = 0
     await light
 
-    print(f"\nLearned {rate:.3f} requests/s and {limit} sequences, then {learned()}.")
+    print(f"\nRequests/s and sequences learned: {alone} alone, {rate, limit} beside a second.")
     print(f"measure found {measured}. Streams: {dict(clients.endings)}.")
     print(*(each["reason"] for each in live.pool("smol")["decisions"]), sep="\n")
-    assert "demand is" in growth["reason"]
+    assert "requests/s" in growth["reason"]  # by the learned capacity
     assert (limit, rate > 0) == (MAX_SEQUENCES, True)
     assert clients.endings.keys() == {"whole"}
     if has_gateway:

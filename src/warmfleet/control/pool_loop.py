@@ -26,10 +26,9 @@ from warmfleet.core.quota import Claim, Quota
 from warmfleet.core.readings import Readings
 from warmfleet.core.replicas import Holdup, Mode, ReplicaState, ready_in_s
 from warmfleet.core.samples import EngineSample
-from warmfleet.core.stalls import progress_of
 from warmfleet.core.wording import as_sentence
 from warmfleet.fleets.base import Fleet, FleetView
-from warmfleet.gateway.link import ReadyReplica
+from warmfleet.gateway.link import EngineActivity, ReadyReplica
 from warmfleet.gateway.pacing import take_turn
 from warmfleet.signals.scrape import LONGEST_SCRAPE_S
 
@@ -130,10 +129,8 @@ class PoolLoop:
         return self._context_lengths.tokens if self._context_lengths else None
 
     @property
-    def progress(self) -> dict[str, float]:
-        """By replica, for those whose counters move with every step."""
-        found = {name: progress_of(sample) for name, sample in self._samples.items()}
-        return {name: each for name, each in found.items() if each is not None}
+    def activity(self) -> dict[str, EngineActivity]:
+        return {name: EngineActivity.of(sample) for name, sample in self._samples.items()}
 
     async def observe(self) -> None:
         self.view = await self.fleet.observe(time.time())

@@ -120,5 +120,5 @@ class VersionLoop:
             weight=self._first.versions.weight(self.pool.name),
             ready_in_s=wait_s,
             context_tokens=max(lengths) if all(lengths) else None,
-            progress={name: each for loop in loops for name, each in loop.progress.items()},
+            activity={name: each for loop in loops for name, each in loop.activity.items()},
         )

@@ -1,7 +1,5 @@
 """Engines that pass their health check and hold a queue, but do no work."""
 
-import math
-
 import numpy as np
 
 from warmfleet.core.readings import (
@@ -15,21 +13,11 @@ from warmfleet.core.readings import (
     WAITING,
     Readings,
 )
-from warmfleet.core.samples import EngineSample
 
 STALL_S = 120.0
 # A long prompt counts no token until it is read, but it takes steps and fills the cache.
 # SGLang counts no steps, and tokens only when a request ends, but it counts the gaps between them.
 _PROGRESS = [STEPS, OUTPUT_TOKENS, DECODE_GAPS, PROMPT_TOKENS, FINISHED, KV_USE]
-
-
-def progress_of(sample: EngineSample) -> float | None:
-    """A number that changes while an engine works; None if it counts only what has finished."""
-    if sample.steps is None and sample.decode_gaps is None:
-        return None
-    counted = sample.steps, sample.decode_gaps, sample.output_tokens, sample.kv_use
-    total = sum(each or 0.0 for each in counted)
-    return total if math.isfinite(total) else None
 
 
 class StallWatch:

@@ -38,7 +38,8 @@ class BufferingWatch:
     """Finds the replicas of a pool whose silent streams are no backlog.
 
     Engines read prompts in order of arrival. So once a probe is answered, the prompts sent before
-    it have been read, whatever their streams show.
+    it have been read, whatever their streams show. Nor is an engine behind that writes tokens and
+    has no queue.
     """
 
     def __init__(
@@ -60,6 +61,14 @@ class BufferingWatch:
                 self._check(replica, allowance, route)
             )
             check.add_done_callback(lambda _: self._checks.pop(replica))
+
+    def note_writing(self, replica: Replica, allowance: Allowance) -> None:
+        """Its counters have just shown new tokens."""
+        is_silent = monotonic() - replica.debt_at_s > _FIRST_WAIT_S + _prefill_s(allowance, replica)
+        if replica.activity and replica.activity.has_queue:
+            replica.is_buffering = False
+        elif is_silent and routing.is_behind(allowance, replica, 0):
+            self._note_buffering(replica)
 
     def note_answer(self, replica: Replica, reply: Reply) -> None:
         if reply.begun_s is None:
@@ -83,10 +92,9 @@ class BufferingWatch:
         self._on_change()
 
     async def _check(self, replica: Replica, allowance: Allowance, route: str) -> None:
-        prefill_s = allowance.per_prompt_token_s * routing.most_unread_tokens(allowance, replica)
         while routing.is_behind(allowance, replica, 0):
             changed_s = replica.debt_at_s  # when a request last came or went
-            await asyncio.sleep(self._wait_s + prefill_s)
+            await asyncio.sleep(self._wait_s + _prefill_s(allowance, replica))
             if not self._is_stuck(replica, allowance, changed_s):
                 continue
             result = await self._ejector.probe(replica, route)
@@ -102,3 +110,8 @@ class BufferingWatch:
     @staticmethod
     def _is_stuck(replica: Replica, allowance: Allowance, changed_s: float) -> bool:
         return routing.is_behind(allowance, replica, 0) and replica.debt_at_s == changed_s
+
+
+def _prefill_s(allowance: Allowance, replica: Replica) -> float:
+    """Of the backlog that it is allowed."""
+    return allowance.per_prompt_token_s * routing.most_unread_tokens(allowance, replica)

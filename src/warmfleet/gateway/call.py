@@ -113,9 +113,9 @@ def read_call(route: str, body: bytes) -> Call:
     return call
 
 
-def probe_body(route: str, model: str) -> bytes:
+def probe_body(route: str, model: str, *, is_streamed: bool = False) -> bytes:
     """The least that makes a replica read a prompt and answer."""
-    return _encode({"model": model} | _PROBES[route])
+    return _encode({"model": model} | _PROBES[route] | ({"stream": True} if is_streamed else {}))
 
 
 class _StreamOptions(msgspec.Struct):

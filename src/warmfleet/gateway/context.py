@@ -17,7 +17,7 @@ _UNPROVEN_TOKENS = 32_768  # believed of an engine that states no limit, as is t
 
 
 class ContextLimit:
-    """Lengths are of one prompt, of which a request may hold several."""
+    """A request may hold several prompts. The limit is on the longest."""
 
     def __init__(self, kv_tokens: int) -> None:
         self._stated_tokens: int | None = None
@@ -31,9 +31,8 @@ class ContextLimit:
     def refusal(self, call: Call) -> ApiError | None:
         """Engines may cut an input to length, or embed it in pieces."""
         prompt = call.prompt
-        fewest_tokens = (
-            prompt.token_ids + prompt.text_bytes // _MOST_BYTES_PER_TOKEN
-        ) // prompt.sequences
+        text_tokens = (prompt.text_bytes - prompt.reasoning_bytes) // _MOST_BYTES_PER_TOKEN
+        fewest_tokens = int((prompt.token_ids + text_tokens) * prompt.longest_share)
         if fewest_tokens <= self._most_tokens or call.may_truncate or call.route == EMBEDDINGS:
             return None
         message = (
@@ -42,17 +41,22 @@ class ContextLimit:
         )
         return ApiError(400, "context_length_exceeded", message)
 
-    def credible_tokens(self, call: Call, estimate: int) -> int:
-        """The prompt tokens to plan for."""
+    @property
+    def believed_tokens(self) -> float:
+        """The longest prompt that is expected to be taken."""
         believed = self._stated_tokens or max(2 * self._longest_answered, _UNPROVEN_TOKENS)
         believed = min(believed, self._most_tokens, self._shortest_refused - 1)
-        if estimate <= call.prompt.sequences * max(believed, self._longest_answered):
+        return max(believed, self._longest_answered)
+
+    def credible_tokens(self, call: Call, estimate: int) -> int:
+        """The prompt tokens to plan for."""
+        if estimate * call.prompt.longest_share <= self.believed_tokens:
             return estimate
         return min(estimate, int(USUAL_PROMPT_TOKENS))
 
     def note(self, call: Call, estimate: int, verdict: Verdict) -> None:
         """A refusal may have had another cause, so any longer prompt that is answered undoes it."""
-        tokens = estimate / call.prompt.sequences
+        tokens = estimate * call.prompt.longest_share
         if tokens <= self._longest_answered or call.may_truncate:
             return
         if verdict is Verdict.INVALID:

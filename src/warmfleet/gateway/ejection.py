@@ -22,6 +22,7 @@ FIRST_REST_S = 1.0
 SILENT_STREAM_S = 5.0  # a replica that says nothing for this long is probed
 SILENT_WHOLE_S = 10.0  # and a tick, in which its counters could have spoken for it
 _MOST_DOUBLINGS = 4
+_SCRAPE_TICKS = 1.25  # by then a gateway has had a new reading
 # How many in a row put a replica in doubt. Clients cause some of these, and so does load.
 _IN_DOUBT_AFTER = {Verdict.INVALID: 10, Verdict.BUSY: 3, Verdict.ERROR: 3}
 
@@ -37,7 +38,6 @@ class Ejector:
     """Watches one pool's replicas. A `route` is that of the request at hand, for the probe."""
 
     def __init__(self, pool: Pool, replicas: ReplicaSet, on_change: Callable[[], None]) -> None:
-        self.probes_answered = 0  # engines count these as requests
         self._model, self._tick_s = pool.model, pool.tick_s
         self._replicas, self._on_change = replicas, on_change
 
@@ -79,17 +79,18 @@ class Ejector:
         """A request of it has been silent. Only a probe tells a long answer from a stall."""
         limit_s = SILENT_STREAM_S if is_streamed else SILENT_WHOLE_S + self._tick_s
         if replica.sequences >= allowance.max_sequences:  # the probe would wait for a slot
-            if replica.progress is None:
+            if not (replica.activity and replica.activity.counts_steps):
                 return
             limit_s = SILENT_WHOLE_S + 2 * self._tick_s
         limit_s += 2 * max(allowance.per_prompt_token_s * replica.unread_tokens, replica.debt_s)
         if min(silent_s, monotonic() - replica.heard_s) > limit_s:
             self._suspect(replica, route)
 
-    async def probe(self, replica: Replica, route: str) -> ProbeResult:
-        result = await probe(replica.endpoint, route, self._model)
+    async def probe(
+        self, replica: Replica, route: str, *, is_streamed: bool = False
+    ) -> ProbeResult:
+        result = await probe(replica.endpoint, route, self._model, is_streamed=is_streamed)
         if result.condition is Condition.WORKING:
-            self.probes_answered += 1
             replica.heard_s = monotonic()
         return result
 
@@ -118,9 +119,13 @@ class Ejector:
     async def _check(self, replica: Replica, route: str) -> None:
         asked_s = monotonic()
         result = await self.probe(replica, route)
+        is_fit = await self._passes(replica, route, result) or result.condition is Condition.UNKNOWN
+        if result.condition is Condition.BUSY:
+            if replica.activity and replica.heard_s < asked_s:  # its counters may yet speak for it
+                await asyncio.sleep(asked_s + _SCRAPE_TICKS * self._tick_s - monotonic())
+            is_fit = replica.heard_s > asked_s
         replica.probing = None
-        is_excused = result.condition is Condition.BUSY and replica.heard_s > asked_s
-        if not (is_excused or self._passes(result) or result.condition is Condition.UNKNOWN):
+        if not is_fit:
             self._eject(replica, route, f"a probe got {result.got}")
             return
         # Ever longer, or a client's stream of faulty requests would become one of probes.
@@ -130,18 +135,20 @@ class Ejector:
         if result.condition is Condition.REFUSING:  # all that can be had of this model
             replica.heard_s = monotonic()
 
-    def _passes(self, result: ProbeResult) -> bool:
+    async def _passes(self, replica: Replica, route: str, result: ProbeResult) -> bool:
         """Some models take no probe. It is another matter if only this replica refuses it."""
-        if result.condition is Condition.REFUSING:
-            return not self.probes_answered
-        return result.condition is Condition.WORKING
+        if result.condition is not Condition.REFUSING:
+            return result.condition is Condition.WORKING
+        peers = (each for each in self._replicas.usable() if each is not replica)
+        peer = max(peers, key=lambda each: each.heard_s, default=None)
+        return not peer or (await self.probe(peer, route)).condition is not Condition.WORKING
 
     async def _bring_back(self, replica: Replica, route: str) -> None:
         failures = 0
         while True:
             await asyncio.sleep(_rest_s(replica.rests))
             replica.rests += 1
-            if self._passes(await self.probe(replica, route)):
+            if await self._passes(replica, route, await self.probe(replica, route)):
                 break
             failures += 1
         _log.info("%s: replica %s answers again", self._model, replica.id)

@@ -169,8 +169,7 @@ class Exchange:
     def on_head(self, status: int, received: headers.Headers) -> None:
         self.status = status
         self._headers = received
-        content_type = headers.value_of(b"content-type", received)
-        if status == 200 and content_type.startswith(b"text/event-stream"):
+        if headers.is_event_stream(status, received):
             call = self._call
             self._events = EventReader(
                 self.reply, choices=call.choices, hides_usage=call.hides_usage

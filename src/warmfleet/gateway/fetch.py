@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from warmfleet.gateway import headers
 from warmfleet.gateway.exchange import MAX_REPLY_BYTES
-from warmfleet.gateway.replies import Reply, read_whole
+from warmfleet.gateway.replies import EventReader, Reply, read_whole
 from warmfleet.gateway.upstream import Connection, Endpoint
 from warmfleet.gateway.verdict import Verdict, judge
 
@@ -36,7 +36,11 @@ async def fetch(connection: Connection, endpoint: Endpoint, route: str, body: by
     if len(received.body) > MAX_REPLY_BYTES:
         raise ReplyTooLargeError(f"The answer is larger than {MAX_REPLY_BYTES:,} bytes.")
     reply = Reply()
-    if received.is_whole:
+    if received.is_whole and received.is_stream:
+        events = EventReader(reply, choices=1, hides_usage=False)
+        events.feed(bytes(received.body), 0.0)
+        events.finish(0.0)
+    elif received.is_whole:
         read_whole(received.body, reply, 0.0)
     return Fetched(received.status, bytes(received.body), reply, judge(received.status, reply))
 
@@ -44,11 +48,12 @@ async def fetch(connection: Connection, endpoint: Endpoint, route: str, body: by
 class _Received:
     def __init__(self, connection: Connection) -> None:
         self.status, self.body, self.is_whole = 0, bytearray(), False
+        self.is_stream = False
         self.ended = asyncio.Event()
         self._connection = connection
 
     def on_head(self, status: int, received: headers.Headers) -> None:
-        self.status = status
+        self.status, self.is_stream = status, headers.is_event_stream(status, received)
 
     def on_data(self, data: bytes, is_last: bool) -> None:
         self.body += data

@@ -73,6 +73,10 @@ def value_of(lowercase_name: bytes, headers: Headers) -> bytes:
     return b",".join([value for name, value in headers if name.lower() == lowercase_name]).lower()
 
 
+def is_event_stream(status: int, headers: Headers) -> bool:
+    return status == 200 and value_of(b"content-type", headers).startswith(b"text/event-stream")
+
+
 def _without(names: frozenset[bytes], headers: Headers) -> Headers:
     kept = []
     listed: list[bytes] = []  # what Connection declares to be hop-by-hop

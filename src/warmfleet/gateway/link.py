@@ -1,5 +1,6 @@
 """What a controller and a gateway tell each other, within one process or over HTTP."""
 
+import math
 from collections.abc import Collection
 from enum import StrEnum
 from typing import Literal
@@ -10,7 +11,7 @@ from warmfleet.core.allowance import Allowance
 from warmfleet.core.buckets import LENGTH_EDGES
 from warmfleet.core.decision import Backlog
 from warmfleet.core.policy import DEFAULT
-from warmfleet.core.samples import GatewaySample
+from warmfleet.core.samples import EngineSample, GatewaySample
 
 ROUTE = "/report"
 MOST_REPORT_BYTES = 16 * 2**20
@@ -28,6 +29,26 @@ class ReadyReplica(msgspec.Struct, frozen=True):
     pool: str = DEFAULT
 
 
+class EngineActivity(msgspec.Struct, frozen=True):
+    """What a replica's last scrape says of its engine."""
+
+    progress: float  # changes while it works
+    output_tokens: float = 0.0
+    has_queue: bool = False
+    counts_steps: bool = False  # else `progress` may stand still until a request ends
+
+    @classmethod
+    def of(cls, sample: EngineSample) -> "EngineActivity":
+        counted = sample.steps, sample.decode_gaps, sample.output_tokens, sample.kv_use
+        steps, gaps, tokens, kv_use = (
+            each if each and each < math.inf else 0.0 for each in counted
+        )
+        counts_steps = sample.steps is not None or sample.decode_gaps is not None
+        return cls(
+            steps + gaps + tokens + kv_use, gaps + tokens, bool(sample.waiting), counts_steps
+        )
+
+
 class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     """One version, as the controller sees it."""
 
@@ -37,7 +58,7 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     weight: float  # its share of the model's traffic
     ready_in_s: float  # the expected wait while there is no replica
     context_tokens: int | None = None  # the longest request that its engines say they take
-    progress: dict[str, float] = {}  # by replica: a number that changes while its engine works
+    activity: dict[str, EngineActivity] = {}  # by replica, those that drain too
 
 
 class PoolReport(msgspec.Struct, frozen=True, kw_only=True):

@@ -69,9 +69,10 @@ class GatewayPool:
         allowances = assignment.allowance, *assignment.allowances.values()
         self.context.update(assignment.context_tokens, max(each.kv_tokens for each in allowances))
         self.replicas.update(assignment.replicas, monotonic())
-        self.replicas.note_progress(assignment.progress, monotonic())
         for replica in self.replicas.ready.values():
             replica.allowance = assignment.allowances.get(replica.pool)
+        for replica in self.replicas.note_activity(assignment.activity, monotonic()):
+            self.buffering.note_writing(replica, self.dispatcher.allowance_of(replica))
         self.refresh()
 
     def refresh(self) -> None:

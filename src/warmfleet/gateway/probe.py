@@ -42,10 +42,14 @@ class ProbeResult:
     got: str
 
 
-async def probe(endpoint: Endpoint, route: str, model: str) -> ProbeResult:
+async def probe(
+    endpoint: Endpoint, route: str, model: str, *, is_streamed: bool = False
+) -> ProbeResult:
     """On `route`, and then on the others if the model does not serve that one."""
+    routes = dict.fromkeys([route, *MODEL_ROUTES])
+    bodies = {each: probe_body(each, model, is_streamed=is_streamed) for each in routes}
     try:
-        return await within(PROBE_TIMEOUT_S, _probe_each_route(endpoint, route, model))
+        return await within(PROBE_TIMEOUT_S, _probe_each_route(endpoint, bodies))
     except TimeoutError:
         return ProbeResult(Condition.BUSY, "no answer in time")
     except OSError as error:
@@ -59,10 +63,10 @@ async def answers(endpoint: Endpoint, route: str, model: str) -> bool:
     return condition in (Condition.WORKING, Condition.REFUSING, Condition.MISMATCHED)
 
 
-async def _probe_each_route(endpoint: Endpoint, first_route: str, model: str) -> ProbeResult:
+async def _probe_each_route(endpoint: Endpoint, bodies: dict[str, bytes]) -> ProbeResult:
     refusals = []
-    for route in dict.fromkeys([first_route, *MODEL_ROUTES]):
-        fetched = await fetch(await endpoint.connect(), endpoint, route, probe_body(route, model))
+    for route, body in bodies.items():
+        fetched = await fetch(await endpoint.connect(), endpoint, route, body)
         condition = _CONDITIONS.get(fetched.verdict, Condition.BROKEN)
         result = ProbeResult(condition, describe(fetched.status, fetched.verdict))
         if fetched.verdict not in (Verdict.INVALID, Verdict.NOT_FOUND):

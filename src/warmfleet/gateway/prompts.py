@@ -27,13 +27,15 @@ class PromptSize:
     media: int = 0  # images, audio clips, videos and files
     sequences: int = 1  # prompts in a batch
     blocks: tuple[int, ...] = ()  # each id stands for the model and all the text up to its end
+    longest_share: float = 1.0  # of a batch's length, in its longest prompt
+    reasoning_bytes: int = 0  # of text_bytes; many chat templates leave earlier reasoning out
 
 
 def measure(route: str, model: str, fields: Mapping[str, msgspec.Raw]) -> PromptSize:
     """`fields` are the top-level fields of a request, whose nesting is within the limit."""
     seed = crc32(model.encode())
     text = _Text()
-    sequences = 1
+    sequences, longest_share = 1, 1.0
     if route == RESPONSES:
         text.add_definitions(fields, ("tools",))
         text.add(_parse(fields.get("instructions")))
@@ -49,11 +51,19 @@ def measure(route: str, model: str, fields: Mapping[str, msgspec.Raw]) -> Prompt
         text.add(prompts)
         if type(prompts) is list:
             sequences = max(len(prompts), 1)
+            longest_share = _longest_share([len(each) for each in prompts if type(each) is str])
 
     data = "".join(text.pieces).encode()
     starts = _block_starts(len(data) if sequences == 1 else 0, BLOCK_BYTES)
     blocks = tuple([seed := crc32(data[at : at + BLOCK_BYTES], seed) for at in starts])
-    return PromptSize(len(data) - _MARK_BYTES * text.media, 0, text.media, sequences, blocks)
+    text_bytes = len(data) - _MARK_BYTES * text.media
+    return PromptSize(
+        text_bytes, 0, text.media, sequences, blocks, longest_share, text.reasoning_bytes
+    )
+
+
+def _longest_share(lengths: list[int]) -> float:
+    return max(lengths) / sum(lengths) if any(lengths) else 1.0
 
 
 # The keys under which a part holds, or points to, something that is not text.
@@ -79,11 +89,11 @@ _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 class _Text:
     """The strings of a prompt in order, with a short mark in place of each picture or file."""
 
-    __slots__ = ("media", "pieces")
+    __slots__ = ("media", "pieces", "reasoning_bytes")
 
     def __init__(self) -> None:
         self.pieces: list[str] = []
-        self.media = 0
+        self.media = self.reasoning_bytes = 0
 
     def add_definitions(self, fields: Mapping[str, msgspec.Raw], names: tuple[str, ...]) -> None:
         """A template writes tools out as JSON, so their keys count too."""
@@ -94,6 +104,10 @@ class _Text:
     def add(self, value: Any) -> None:
         if type(value) is dict:
             medium = None
+            if reasoning := value.get("reasoning_content") or value.get("reasoning"):
+                self.reasoning_bytes += len(_encode_sorted(reasoning))
+            elif value.get("type") == "reasoning_text":  # in the Responses API
+                self.reasoning_bytes += len(_encode_sorted(value.get("text")))
             for key, inner in value.items():
                 if key in _NOT_TEXT_KEYS:
                     if inner and key in _MEDIA_KEYS:
@@ -150,7 +164,10 @@ def _measure_ids(json: bytes, seed: int) -> PromptSize:
     count = json.count(b",") + 1
     sequences = max(json.count(b"[") - 1, 1)
     if sequences > 1:
-        return PromptSize(token_ids=count, sequences=sequences)
+        lengths = [each.count(b",") + 1 for each in json.split(b"],[", MAX_VALUES)]
+        return PromptSize(
+            token_ids=count, sequences=sequences, longest_share=_longest_share(lengths)
+        )
     starts = _block_starts(count, BLOCK_TOKENS)
     ids = json.strip(b"[]").split(b",", starts.stop)
     blocks = [seed := crc32(b",".join(ids[at : at + BLOCK_TOKENS]), seed) for at in starts]

@@ -123,7 +123,7 @@ class Relay:
     def _count_unserved(self, account: Account, visit: Visit) -> None:
         """Its tokens were refunded, so without this a tenant could be any amount of demand."""
         if not (self._caller.exchange or self._caller.refusal or visit.is_repeat):
-            tokens = visit.waiter.prompt_tokens + visit.uncapped_tokens
+            tokens = visit.demand_tokens + visit.uncapped_tokens
             self._demand_share = note_unserved(account.bucket, tokens, time.monotonic())
 
     def _used_tokens(self, visit: Visit) -> tuple[int, int]:
@@ -134,7 +134,7 @@ class Relay:
         caller, ledger = self._caller, visit.pool.ledger
         ledger.record(outcome, visit.call, visit.exchange.reply if visit.exchange else None)
         if (visit.is_declined and self._demand_share) or outcome is Outcome.DEGRADED:
-            ledger.note_turned_away(round(self._demand_share * visit.waiter.prompt_tokens))
+            ledger.note_turned_away(round(self._demand_share * visit.demand_tokens))
         visit.learn(outcome)
         if visit.is_declined and visit.pool is not visit.model.default and not caller.refusal:
             # It is the default version's from then on.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from warmfleet.core.dispatcher import Target
-from warmfleet.gateway.link import ReadyReplica
+from warmfleet.gateway.link import EngineActivity, ReadyReplica
 from warmfleet.gateway.upstream import Endpoint
 from warmfleet.gateway.verdict import Verdict
 
@@ -20,7 +20,8 @@ class Replica(Target):
     pool: str
     in_flight: int = 0  # requests, each of which may be several sequences
     heard_s: float = -math.inf  # its last sign of life
-    progress: float | None = None  # changes while its engine works, if its metrics tell
+    activity: EngineActivity | None = None
+    has_answered: bool = False
     ejected_for: str = ""  # the cause, while it is ejected
     is_waking: bool = False  # it has said that it is not ready yet
     streaks: Counter[Verdict] = field(default_factory=Counter)  # since its last success
@@ -30,7 +31,7 @@ class Replica(Target):
     probing: asyncio.Task[None] | None = None
 
     def note_success(self, now_s: float) -> None:
-        self.heard_s, self.rests = now_s, 0
+        self.heard_s, self.rests, self.has_answered = now_s, 0, True
         self.streaks.clear()
 
     def stop_probing(self) -> None:
@@ -85,12 +86,16 @@ class ReplicaSet:
         self._leaving = {replica.id: replica for replica in before.values() if replica.in_flight}
         self._has_been_named = True
 
-    def note_progress(self, progress: Mapping[str, float], now_s: float) -> None:
-        """Counters that move are a sign of life, on a replica that drains too."""
+    def note_activity(self, activity: Mapping[str, EngineActivity], now_s: float) -> list[Replica]:
+        """Counters that move are a sign of life. Returns the replicas that have written tokens."""
+        writing = []
         for replica in (self.ready | self._leaving).values():
-            earlier, replica.progress = replica.progress, progress.get(replica.id)
-            if None not in (earlier, replica.progress) and replica.progress != earlier:
+            earlier, replica.activity = replica.activity, activity.get(replica.id)
+            if earlier and replica.activity and replica.activity.progress != earlier.progress:
                 replica.heard_s = now_s
+                if replica.activity.output_tokens > earlier.output_tokens:
+                    writing.append(replica)
+        return writing
 
     def take(self, replica: Replica) -> None:
         replica.in_flight += 1

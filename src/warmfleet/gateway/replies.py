@@ -5,6 +5,7 @@ are parsed up to the first token. After that, one search finds the few that stil
 """
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -35,6 +36,7 @@ class Reply:
     first_answer_s: float | None = None  # the first token that is not reasoning
     finished_s: float | None = None
     has_answer: bool = False  # an empty one too, if the engine says that it is finished
+    is_json: bool = True
     is_aborted: bool = False
     error: EngineError | None = None
     choices: int = 0  # that have finished
@@ -100,13 +102,17 @@ _find_ending = re.compile(rb'"(?:%b)' % _ENDING).search
 _find_event_end = re.compile(rb"\n\r?\n").search
 _find_data = re.compile(rb"^data:(.*)", re.MULTILINE).findall
 _find_error_field = re.compile(rb"^error:(.*)", re.MULTILINE).search  # older llama.cpp's
+# Python's encoder writes these, as for a log-probability, and clients read them.
+_replace_pythonisms = re.compile(rb"-?Infinity|NaN|\\ud[89a-f][0-9a-f]{2}").subn
 _EVENT_ENDS = (b"\n\n", b"\n\r\n")
 
 
 def read_whole(body: bytes | bytearray, reply: Reply, elapsed_s: float) -> None:
     """Take note of a reply that was not streamed."""
     reply.finished_s = elapsed_s
-    if message := _parse(body):
+    message = _parse(body)
+    reply.is_json = message is not None
+    if message:
         _note_ending(message, reply)
         has_content = message.choices or reply.output_tokens
         reply.has_answer = bool(has_content) or _is_list(message.data, message.output)
@@ -190,7 +196,8 @@ class EventReader:
         ):
             reply.finished_s = elapsed_s
         if message and message.usage and self._hides_usage:
-            return _without_usage(data) if message.choices or message.error else b""
+            with suppress(msgspec.DecodeError):
+                return _without_usage(data) if message.choices or message.error else b""
         return event
 
     def _note_token(self, message: _Message, elapsed_s: float) -> None:
@@ -218,11 +225,12 @@ class EventReader:
             self.find_notable = _find_ending
 
 
-def _parse(data: bytes | bytearray) -> _Message | None:
+def _parse(data: bytes | bytearray, *, may_tidy: bool = True) -> _Message | None:
     try:
         return _decode_message(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return None
+        tidied, count = _replace_pythonisms(b"null", data) if may_tidy else (b"", 0)
+        return _parse(tidied, may_tidy=False) if count else None
 
 
 def _shows_a_start(message: _Message) -> bool:

@@ -17,7 +17,7 @@ class Verdict(Enum):
     ANSWERED = "a whole answer"
     # The client's mistake, unless other replicas take what this one turns down.
     INVALID = "a refusal of the request"
-    NOT_FOUND = "no such route, adapter or stored response"
+    NOT_FOUND = "no such route, adapter or stored response, or a refusal that is not JSON"
     # Worth a retry.
     BUSY = "a full queue, or an engine that is still loading"
     ABORTED = "a reply that was aborted or broken off"
@@ -102,4 +102,5 @@ def _judge_error(status: int, reply: Reply) -> Verdict:
         return Verdict.WRONG_MODEL
     if status < 400:  # a redirect, as to a login page
         return Verdict.NO_ANSWER
-    return _BY_STATUS.get(status, Verdict.INVALID if status < 500 else Verdict.ERROR)
+    refusal = Verdict.INVALID if reply.is_json else Verdict.NOT_FOUND  # a proxy's, perhaps
+    return _BY_STATUS.get(status, refusal if status < 500 else Verdict.ERROR)

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from warmfleet.config.secret import KEY_STATUSES
 from warmfleet.core import lanes
+from warmfleet.core.allowance import USUAL_PROMPT_TOKENS
 from warmfleet.core.tickets import price
 from warmfleet.errors import is_own_failure
 from warmfleet.gateway import headers
@@ -146,6 +147,12 @@ class Visit:
             lanes.note_answer(self.waiter.lane, output_tokens / self.call.sequences)
 
     @property
+    def demand_tokens(self) -> float:
+        """Of its prompts, if it is turned away. More replicas could not share them."""
+        most_tokens = max(self.pool.context.believed_tokens, USUAL_PROMPT_TOKENS)
+        return min(self.waiter.prompt_tokens, most_tokens)
+
+    @property
     def is_cut_short(self) -> bool:
         cap_tokens = self.cap_tokens
         return cap_tokens is not None and self.used_tokens()[1] >= cap_tokens * self.call.choices
@@ -246,7 +253,7 @@ class Visit:
         """vLLM breaks off the Responses stream of an invalid request, as if it had died."""
         if not exchange.broke_off_before_prefill:
             return False
-        result = await self.pool.ejector.probe(replica, RESPONSES)
+        result = await self.pool.ejector.probe(replica, RESPONSES, is_streamed=True)
         return result.condition is Condition.WORKING
 
     def _is_tried_again(self, replica: Replica, exchange: Exchange) -> bool:

@@ -229,5 +229,5 @@ class Sender:
 def _most_failures(replica: Replica, verdict: Verdict) -> int:
     """A second try lets a probe show whether a refusal was the replica's fault."""
     if verdict is Verdict.INVALID:
-        return 2 if is_in_doubt(replica, verdict) else 1
+        return 1 if replica.has_answered and not is_in_doubt(replica, verdict) else 2
     return 2 if verdict is Verdict.NOT_FOUND else MOST_FAILURES

@@ -190,7 +190,8 @@ async def _drain(open_asks: dict[asyncio.Task[None], Answer], silence_s: float) 
 
 def _is_lost(answer: Answer) -> bool:
     """A refusal, such as a 429, comes from a server that works."""
-    return answer.error is not None and answer.verdict not in (Verdict.INVALID, Verdict.BUSY)
+    is_refused = answer.verdict in (Verdict.INVALID, Verdict.NOT_FOUND, Verdict.BUSY)
+    return answer.error is not None and not is_refused
 
 
 def _rows(requests: Requests) -> Iterator[tuple[float, int, int]]:
