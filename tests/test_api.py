@@ -47,6 +47,16 @@ def test_a_decider_sizes_from_metrics_pages_and_holds_when_it_has_none():
     assert (advice.replicas, advice.reason_code) == (6, "blind")
 
 
+def test_a_decider_leaves_out_another_model_on_the_page():
+    goal, profile = warmfleet.Goal(**GOAL), warmfleet.load_profile(PROFILE)
+    decider = warmfleet.Decider(goal, profile, model="chat")
+    for at_s in range(0, 300, 15):
+        ours = page(2 * at_s).replace(" ", '{model_name="chat"} ')
+        other = page(5 * at_s).replace(" ", '{model_name="other"} ')
+        advice = decider.decide(at_s, {"a": ours + other})
+    assert "demand is 2 requests/s" in advice.reason.lower()
+
+
 @pytest.mark.parametrize(
     ("starting_s", "start"),
     [

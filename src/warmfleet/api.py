@@ -167,7 +167,11 @@ def replay_trace(
 class Decider:
     """warmfleet's decision, for a control loop of your own. It does no I/O and reads no clock."""
 
-    def __init__(self, goal: Goal, profile: Profile | None = None) -> None:
+    def __init__(
+        self, goal: Goal, profile: Profile | None = None, *, model: str | None = None
+    ) -> None:
+        """Given the name that engines serve `model` under, other models on a page are left out."""
+        self._model = "" if model is None else _checked("model", model)
         profile = None if profile is None else _checked("profile", profile)
         self._autoscaler = Autoscaler(_pool(_checked("goal", goal), profile))
         self._orders_s: dict[str, float] = {}  # of those that are starting
@@ -185,7 +189,7 @@ class Decider:
         replicas, samples = self._follow(now_s, ready, starting), {}
         for name, page in ready.items():
             with suppress(WarmfleetError):
-                samples[name] = read_engine_page(page or "", now_s)
+                samples[name] = read_engine_page(page or "", now_s, self._model)
         snapshot = Snapshot(now_s, replicas, Readings.of(samples))
         decision = self._autoscaler.decide(snapshot)
         return Advice(

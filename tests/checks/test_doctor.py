@@ -182,6 +182,23 @@ async def test_a_vertex_endpoint(tmp_path, cli_json, available, target, refused,
     assert [finding["id"] for finding in result["findings"]] == expected
 
 
+def test_another_model_on_the_page_is_left_out(cli):
+    async def page(_):
+        lines = 'vllm:num_requests_running{{model_name="{}"}} {}\n'
+        return web.Response(text=lines.format("chat", 2) + lines.format("other", 40))
+
+    with answering(page) as url:
+        model = {
+            "slo": {"ttft": "1s"},
+            "replicas": {"max": 5},
+            "fleet": {"static": {"urls": [url]}},
+        }
+        Path("fleet.yaml").write_text(json.dumps({"models": {"chat": model}}))
+        cli("doctor -c fleet.yaml --watch 100ms --save b.json")
+    (seen,) = json.loads(Path("b.json").read_text())["samples"].values()
+    assert {each["running"] for each in seen} == {2}
+
+
 def test_a_replica_with_no_sample_is_passed_over(doctor):
     bundle = healthy()
     bundle.samples["a"] = []

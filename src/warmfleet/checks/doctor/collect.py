@@ -38,5 +38,5 @@ async def collect(subject: Subject, watch_s: float, say: Callable[[str], None]) 
             except ImportError as error:
                 raise missing_extra("vertex") from error
             await read_endpoint(settings, bundle)
-        await watch(engines, watch_s, bundle, say)
+        await watch(engines, subject.models, watch_s, bundle, say)
     return bundle

@@ -1,7 +1,7 @@
 """What `doctor` is pointed at, by options or by a fleet.yaml."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -21,6 +21,7 @@ class Subject:
     urls: Sequence[str] = ()
     endpoints: Sequence[VertexSettings] = ()
     controller: str | None = None
+    models: Mapping[str, str] = field(default_factory=dict)  # by URL or workload, where known
 
 
 def subject_of(
@@ -40,11 +41,17 @@ def subject_of(
             f"{first['input']}: {first['msg'].removeprefix('Value error, ')}"
         ) from invalid
     namespaces: list[str | None] = [None] * (cluster is not None)
-    urls = list(given.urls)
+    urls, models = list(given.urls), dict[str, str]()
     if config:
         settings = load_settings(config)
         access = settings.cluster or access
-        fleets = [fleet for model in settings.models for _, fleet in settings.pools(model) if fleet]
+        served = [(name, it) for name in settings.models for _, it in settings.pools(name) if it]
+        fleets = [fleet for _, fleet in served]
+        if len(settings.models) == 1:
+            models = dict.fromkeys(urls, *settings.models)
+        for model, fleet in served:
+            models |= dict.fromkeys(fleet.static.urls if fleet.static else (), model)
+            models |= {fleet.kubernetes.workload.name: model} if fleet.kubernetes else {}
         urls += [url for fleet in fleets if fleet.static for url in fleet.static.urls]
         on_vertex += [fleet.vertex for fleet in fleets if fleet.vertex]
         used = [it.kubernetes.namespace or access.namespace for it in fleets if it.kubernetes]
@@ -52,4 +59,4 @@ def subject_of(
         if any(fleet.local for fleet in fleets) and not urls:
             raise InputError(f"{config}: give the URLs of local replicas, from `warmfleet status`.")
     clusters = [access.model_copy(update={"namespace": name} | options) for name in namespaces]
-    return replace(given, clusters=clusters, urls=urls, endpoints=on_vertex)
+    return replace(given, clusters=clusters, urls=urls, endpoints=on_vertex, models=models)

@@ -25,13 +25,20 @@ _FAILURES = WarmfleetError, aiohttp.ClientError, OSError
 
 
 async def watch(
-    engines: Mapping[str, Fetch], span_s: float, bundle: Bundle, say: Callable[[str], None]
+    engines: Mapping[str, Fetch],
+    models: Mapping[str, str],
+    span_s: float,
+    bundle: Bundle,
+    say: Callable[[str], None],
 ) -> None:
+    """`models` names the model of a URL or workload, so that others on its page are left out."""
     failures: dict[str, str] = {}
 
     async def look(name: str) -> None:
+        model = models.get(bundle.workloads.get(name, name), "")
         try:
-            sample = read_engine_page((await engines[name]()).decode(errors="replace"), time.time())
+            page = (await engines[name]()).decode(errors="replace")
+            sample = read_engine_page(page, time.time(), model)
         except _FAILURES as error:
             failures[name] = without_secrets(as_clause(str(error) or type(error).__name__))
             return
