@@ -72,6 +72,22 @@ def test_a_false_count_of_tokens_does_not_become_the_length_of_those_that_left(c
     assert (seen.prompts.mean, seen.outputs.mean) == pytest.approx((100, 200), rel=0.3)
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize(("once", "each_tick"), [(2000, 0), (0, 300)])
+def test_first_tokens_that_no_tokens_bear_out_are_no_demand(engine, once, each_tick):
+    world = with_departures(World(4), 0, 1, counts_at_finish=engine == "sglang")
+    world.run(600, 7)
+    pages = world.tamper
+
+    def inflated(one):
+        ttft_s = histogram(TTFT_EDGES_S, {0.2: one.ttft_s.count + once + each_tick * ticks})
+        return replace(one, ttft_s=ttft_s)
+
+    world.tamper = lambda samples: {name: inflated(one) for name, one in pages(samples).items()}
+    for ticks in range(1, 10):  # noqa: B007
+        assert world.tick(7).sizing.demand == pytest.approx(7, rel=0.02)
+
+
 def test_a_late_first_token_is_a_miss_though_its_client_left():
     world = with_departures(World(4, replace(POOL, max_replicas=4)), 1, 1, counts_at_finish=False)
     world.ttft_s = 100

@@ -93,6 +93,16 @@ def test_none_is_found_where_there_is_none(dialect):
     assert watch(Autoscaler(pool()), 1, dialect, 2, minutes=3).profile.tokens_per_step == 1
 
 
+def test_tokens_that_no_answer_holds_are_not_taken_for_it(monkeypatch):
+    def inflated(text, at_s, read=read_engine_page):
+        sample = read(text, at_s)
+        return replace(sample, output_tokens=11 * sample.output_tokens)
+
+    monkeypatch.setitem(globals(), "read_engine_page", inflated)
+    capacity = watch(Autoscaler(pool(profile=LLAMA_70B)), 1, "vllm", 2, minutes=3)
+    assert capacity.profile.tokens_per_step == 1
+
+
 @pytest.mark.parametrize(
     ("profile", "objective", "pairs"),
     [

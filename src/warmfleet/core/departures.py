@@ -12,7 +12,9 @@ import numpy as np
 from warmfleet.core.readings import (
     DECODE_GAPS,
     FINISHED,
+    OUTPUT_LENGTHS,
     OUTPUT_TOKENS,
+    PROMPT_LENGTHS,
     PROMPT_TOKENS,
     RUNNING,
     TTFT,
@@ -21,6 +23,8 @@ from warmfleet.core.readings import (
 )
 
 _ROUNDING = 1e-6
+# The least that those who leave are taken to average, as shares of the usual lengths.
+_SHORTEST_PROMPT, _SHORTEST_ANSWER = 0.25, 0.05
 
 
 class DepartureCounter:
@@ -41,14 +45,28 @@ class DepartureCounter:
             was_most = before[row, first_tokens] - before[row, FINISHED]
             total = earlier.get(ids[row], max(was_most - before[row, RUNNING], 0))
             total = min(total, was_most)
-            change = after[row] - before[row]
             if not math.isfinite(least[row] + total):
                 continue
-            # First tokens that no other counter bears out are not requests.
-            signs = change[[PROMPT_TOKENS, OUTPUT_TOKENS, DECODE_GAPS]]
-            possible = np.fmax.reduce(signs, initial=0) + before[row, RUNNING]
-            if least[row] - total > _ROUNDING and least[row] - total <= possible:
-                departures += float(least[row] - total)
+            if (left := float(least[row] - total)) > _ROUNDING:
+                # First tokens that no other counter bears out are not requests.
+                possible = _most_unfinished(layout, before[row], after[row])
+                departures += left if left <= possible + before[row, RUNNING] else 0.0
             if abs(total := min(max(total, least[row]), most[row])) > _ROUNDING:
                 self._totals[ids[row]] = total
         return departures
+
+
+def _most_unfinished(layout: Layout, before: Floats, after: Floats) -> float:
+    """The most requests that the tokens of no finished request could belong to."""
+    change = after - before
+    prompts, outputs = layout.count_column(PROMPT_LENGTHS), layout.count_column(OUTPUT_LENGTHS)
+    if after[PROMPT_TOKENS] > after[prompts + 1]:  # a histogram's sum follows its count
+        counted, lengths, share = change[PROMPT_TOKENS], prompts, _SHORTEST_PROMPT
+    else:  # SGLang counts a prompt only at a finish, but a gap between tokens at once
+        written = np.fmax(change[OUTPUT_TOKENS], change[DECODE_GAPS] + change[FINISHED])
+        counted, lengths, share = written, outputs, _SHORTEST_ANSWER
+    if not (after[lengths] > 0 and math.isfinite(counted + change[lengths + 1])):
+        # With no usual length to go by, each has one token at least.
+        return float(np.fmax.reduce(change[[PROMPT_TOKENS, OUTPUT_TOKENS, DECODE_GAPS]], initial=0))
+    shortest = max(share * after[lengths + 1] / after[lengths], 1)
+    return float(max(counted - change[lengths + 1], 0) / shortest)

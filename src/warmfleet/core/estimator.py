@@ -26,7 +26,6 @@ from warmfleet.core.readings import (
     PROMPT_LENGTHS,
     RUNNING,
     STEPS,
-    TTFT,
     Floats,
 )
 from warmfleet.core.speculation import Speculation
@@ -114,7 +113,9 @@ class Estimator:
         prompt_tokens = lengths.prompts.mean * lengths.uncached_share
         most_running = max(known.limits.plateau, 1)
         _, batch_tokens, _ = known.limits.as_profile_limits(self._pool.profile)
-        known.speculation.observe(change, change[:, engines.layout.spans[TTFT]][:, -2])
+        known.speculation.observe(
+            change, engines.layout, engines.after[:, RUNNING], lengths.outputs.mean
+        )
         sizes = prompt_tokens, context_tokens, batch_tokens, self._tokens_per_step
         finished_prompts = change[:, engines.layout.spans[PROMPT_LENGTHS]][:, -1]
         finished_prompts = finished_prompts * lengths.uncached_share

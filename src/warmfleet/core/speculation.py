@@ -14,16 +14,20 @@ from warmfleet.core.profile import MOST_TOKENS_PER_STEP, Profile
 from warmfleet.core.readings import (
     DECODE_GAPS,
     FINISHED,
+    OUTPUT_LENGTHS,
     OUTPUT_TOKENS,
     PREFILL_S,
     RUNNING,
     STEPS,
+    TTFT,
     Floats,
+    Layout,
 )
 
 _FEWEST_GAPS = 100
 _HALF_LIFE_WINDOWS = 12  # long enough to ride out chance, and short against a change of traffic
 _SWITCH = 1.25  # a window this far from the past means that speculation was turned on or off
+_UNEVEN = 1.25  # answers do not finish at the pace at which they are written
 _CHANCE = 1.03  # up to which counters may disagree, as requests come and go between their updates
 
 
@@ -50,14 +54,19 @@ class Speculation:
             return False
         return 1 / _SWITCH < self.tokens_per_step(prior) / prior.tokens_per_step < _SWITCH
 
-    def observe(self, change: Floats, first_tokens: Floats) -> None:
-        """`change` is a window of the counters, and `first_tokens` is NaN where none is counted."""
+    def observe(self, change: Floats, layout: Layout, running: Floats, usual_tokens: float) -> None:
+        """`change` is a window of the counters, and `usual_tokens` the mean length of an answer."""
+        first_tokens = change[:, layout.count_column(TTFT)]
         begun = change[:, FINISHED] + change[:, RUNNING]
         begun = np.where(np.isnan(first_tokens), begun, first_tokens)
         written, gaps = change[:, OUTPUT_TOKENS] - begun, change[:, DECODE_GAPS]
         # An answer ends inside its last step, which on average leaves half of that unused.
         ends = np.clip(change[:, FINISHED], 0, gaps) / 2
         is_usable = has_gap_per_step(change) & (written > ends) & (gaps > 0)
+        # Every token belongs to an answer that finished, is running or lost its client.
+        unfinished = running + np.maximum(begun - change[:, FINISHED], 0)
+        finished_tokens = change[:, layout.spans[OUTPUT_LENGTHS]][:, -1]
+        is_usable &= ~(written > _UNEVEN * finished_tokens + unfinished * usual_tokens)
         tokens, steps = (float((each - ends)[is_usable].sum()) for each in (written, gaps))
         if not steps:
             return
