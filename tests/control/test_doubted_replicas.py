@@ -28,6 +28,7 @@ CAPTURES = Path(__file__).parents[1] / "signals/captures/vllm-0.32.0"
 STUCK = """vllm:num_requests_running{{model_name="chat"}} 3
 vllm:num_requests_waiting{{model_name="chat"}} 2
 vllm:generation_tokens_total{{model_name="chat"}} {probes}
+vllm:iteration_tokens_total_count{{model_name="chat"}} {probes}
 vllm:num_requests_running{{model_name="other"}} 40
 """
 

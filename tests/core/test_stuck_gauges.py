@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.core.world import POOL, World, counts, each_sample
-from warmfleet.core.decision import Alert
+from warmfleet.core.decision import Alert, Reason
 from warmfleet.core.explain import explain, explain_alert
 from warmfleet.core.objective import Objective
 from warmfleet.core.samples import EngineSample
@@ -191,3 +191,89 @@ def test_a_sleeping_engine_does_not_keep_an_idle_pool_from_zero():
     world.run(MINUTE, 1)
     world.tamper = some_samples({"pod-1"}, is_asleep=True)
     assert world.run(POOL.idle_s + 10 * MINUTE, 0)[-1].desired == 0
+
+
+@pytest.mark.parametrize("asleep", [1, 8])
+def test_a_quiet_pool_scales_in_though_its_engines_sleep(asleep):
+    world = fallen_idle()
+    world.run(MINUTE, 0)
+    world.tamper = some_samples(list(world.replicas)[:asleep], is_asleep=True)
+    decisions = world.run(30 * MINUTE, 0)
+    assert max(counts(decisions)) == 8
+    assert set(counts(decisions[-20:])) <= {1, 2}
+    assert decisions[-1].census.ready >= 1
+
+
+def test_sleepers_have_stand_ins_while_demand_needs_them():
+    world = World(4)
+    world.run(10 * MINUTE, 7)
+    world.skipped = {"pod-1", "pod-2"}
+    world.tamper = some_samples(world.skipped, is_asleep=True, running=0.0)
+    assert world.run(20 * MINUTE, 7)[-1].census.ready >= 4
+
+
+@pytest.mark.parametrize("waiting", [0, 80])
+def test_answers_that_run_long_are_not_scaled_in_on(waiting):
+    world = World(4)
+    world.run(10 * MINUTE, 7)
+    pages = {name: each.sample(0) for name, each in world.engines.items()}
+
+    def decoding(one):
+        gaps = {"decode_gaps": 400 * world.now_s, "decode_s": 60 * world.now_s}
+        return replace(one, at_s=world.now_s, running=60, waiting=waiting, **gaps)
+
+    world.tamper = lambda samples: {
+        name: decoding(pages[name]) if name in pages else one for name, one in samples.items()
+    }
+    decisions = world.run(30 * MINUTE, 0)
+    assert min(counts(decisions)) >= 4
+    assert waiting or decisions[-1].reason is Reason.BUSY
+
+
+def test_an_engine_that_hung_in_a_lull_is_probed_and_found_stalled_once_traffic_returns():
+    world = World(3, replace(POOL, min_replicas=3))
+    world.run(5 * MINUTE, 3)
+    world.skipped, world.tamper = {"pod-1"}, some_samples({"pod-1"}, running=30.0, waiting=12.0)
+    lull = world.run(2 * MINUTE, 0)[-1]
+    assert lull.doubts.stuck == lull.doubts.to_probe == ("pod-1",)
+    last = world.run(2 * MINUTE, 3)[-1]
+    assert (last.census.stalled, last.desired, last.doubts.empty) == (1, 4, ())
+
+
+def test_llama_cpp_that_works_on_after_a_pause_is_believed_again():
+    world, steps = World(2, replace(POOL, min_replicas=2, profile=None)), 0
+    for is_paused in [False] * 4 + [True] * 7 + [False] * 12:
+        steps += 0 if is_paused else 500
+        at_s = world.now_s + 15
+        pages = {
+            "pod-1": EngineSample(at_s=at_s, running=4, waiting=12, steps=steps),
+            "pod-2": EngineSample(at_s=at_s, running=0, waiting=0, steps=0),
+        }
+        world.tamper, world.obeys = lambda _, pages=pages: pages, False
+        last = world.tick(0)
+    assert (last.doubts.stuck, last.sizing.demand) == ((), 8)
+
+
+@pytest.mark.parametrize("is_probed", [True, False])
+def test_an_engine_that_counts_only_what_has_ended_is_never_taken_for_empty(is_probed):
+    world = World(2, replace(POOL, min_replicas=2))
+    world.probe = answering(world) if is_probed else None
+    world.tamper = some_samples({"pod-1"}, running=2.0, steps=None)
+    assert not any(each.doubts.empty for each in world.run(5 * MINUTE, 0))
+
+
+def test_one_still_replica_that_cannot_be_probed_leaves_the_others_to_size_the_pool():
+    world = World(8)
+    world.run(10 * MINUTE, 14.5)
+    world.skipped, world.tamper = {"pod-1"}, some_samples({"pod-1"}, running=5.0)
+    world.obeys = False
+    last = world.run(20 * MINUTE, 1)[-1]
+    assert (last.desired, last.doubts.stuck, last.doubts.empty) == (2, ("pod-1",), ())
+    assert last.sizing.demand == pytest.approx(1)
+
+
+def test_a_full_cache_alone_buys_nothing_at_a_load_well_within_capacity():
+    world = World(4, replace(POOL, min_replicas=4))
+    world.run(10 * MINUTE, 5)
+    world.tamper = each_sample(kv_use=0.99)
+    assert set(counts(world.run(10 * MINUTE, 5))) == {4}

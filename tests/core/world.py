@@ -66,6 +66,7 @@ class FluidEngine:
             waiting=self.waiting,
             kv_use=self.running / 200,
             finished=self.finished,
+            steps=self.finished,
             output_tokens=(self.finished + self.running / 2) * OUTPUT_TOKENS,
             queue_s=self.queue_s,
             queue_waits=self.finished,

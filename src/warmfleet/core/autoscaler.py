@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from warmfleet.core.assessment import Assessment, Assessor
 from warmfleet.core.backlog import Deadlines, Present
+from warmfleet.core.busy import busy_replicas
 from warmfleet.core.buying import Offer
 from warmfleet.core.capacity import Capacity
 from warmfleet.core.decision import (
@@ -89,18 +90,20 @@ class Autoscaler:
             self.memory.budget.observe_breach(seen.load)
 
         # An idle pool has no requests for a stalled or sleeping replica to swallow.
-        stand_ins, unready = (
-            (census.stand_ins, census.unready) if awake_s else (0, census.unhealthy)
-        )
-        wanted = max(worth.to_order + stand_ins, guard_floor)
+        stand_ins, stalled = (census.stand_ins, census.stalled) if awake_s else (0, 0)
+        # A replica that is set aside may yet be working, so it keeps its own place.
+        extra = stand_ins + (census.set_aside if awake_s else 0)
+        is_blind = census.unmeasured or census.unhealthy or stalled or (awake_s and not sizing)
+        wanted = max(worth.to_order + extra, guard_floor)
         wish = Wish(
             replicas=wanted,
-            needed=max(worth.least + stand_ins, guard_floor),
+            needed=max(worth.least + extra, guard_floor),
             stand_ins=stand_ins,
             to_keep=worth.to_keep,
             tried=self.estimator.untried_below(sizing.demand, census.ready) if sizing else 0,
             start_s=start_s,
-            is_blind=bool(census.unmeasured or unready or (awake_s and not sizing)),
+            busy=busy_replicas(seen, self.estimator.capacity),
+            is_blind=bool(is_blind),
             is_garbled=seen.is_garbled,
             awake_s=awake_s,
             caution=sight.caution,

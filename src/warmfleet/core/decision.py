@@ -59,6 +59,7 @@ class Reason(StrEnum):
     WORTH_KEEPING = "worth_keeping"
     UNTRIED = "untried"
     ADOPTED = "adopted"
+    BUSY = "busy"
     BLIND = "blind"
     STAND_IN = "stand_in"
     ROLLOUT = "rollout"
@@ -117,6 +118,8 @@ class Census:
     stalled: int = 0
     unconfirmed: int = 0  # of the stalled: only their own gauges say that anyone is waiting
     asleep: int = 0
+    unneeded: int = 0  # of those asleep: the pool is quiet, and will be scaled in
+    set_aside: int = 0  # of the ready: long without a sign of work, so the others size the pool
     surge: int = 0
     draining: int = 0
     unmeasured: int = 0  # of the ready, in this tick
@@ -135,7 +138,7 @@ class Census:
     @property
     def stand_ins(self) -> int:
         """One for each replica that passes its health check, and so may be swallowing requests."""
-        return self.stalled - self.unconfirmed + self.asleep
+        return self.stalled - self.unconfirmed + self.asleep - self.unneeded
 
 
 @dataclass(frozen=True, slots=True)

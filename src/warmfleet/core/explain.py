@@ -187,6 +187,8 @@ def _limit(limit: Limit, decision: Decision) -> str:
             return f"each {kind} replica has a stand-in"
         case Reason.STAND_IN:
             return f"replicas.min is kept without the {decision.census.unready} that are unready"
+        case Reason.BUSY:
+            return f"the requests that are running or waiting keep {count} busy"
         case Reason.BLIND:
             return f"nothing is scaled in while {_blindness(decision)}"
         case Reason.ROLLOUT:
@@ -215,8 +217,6 @@ def _blindness(decision: Decision) -> str:
         return f"there is {explain_alert(Alert.BLIND, decision)}"
     if decision.census.stalled:
         return "an engine is stalled"
-    if decision.census.asleep:
-        return "an engine is asleep"
     for alert in (Alert.UNREADY, Alert.GARBLED):
         if alert in decision.alerts:
             return explain_alert(alert, decision)
@@ -248,7 +248,8 @@ def _margin(decision: Decision) -> list[str]:
         clauses.append(f"the peak would take {for_peak}, but one more costs more than it saves")
     elif count > max(for_peak, 1):
         clauses.append(f"the peak takes {for_peak}, and {count} leave headroom for a higher one")
-    if (stand_ins := decision.wanted - count) > 0 and decision.census.stand_ins:
+    census = decision.census
+    if (stand_ins := decision.wanted - count) > 0 and (census.stand_ins or census.set_aside):
         clauses.append(f"{stand_ins} more {'is' if stand_ins == 1 else 'are'} wanted to stand in")
     return clauses
 

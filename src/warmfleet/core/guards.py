@@ -12,14 +12,14 @@ from warmfleet.core.activity import Activity, GatewayActivity
 from warmfleet.core.decision import Breach, Census, Reason
 from warmfleet.core.misses import over_limit
 from warmfleet.core.objective import Objective
-from warmfleet.core.readings import FULL_KV, QUEUE_S, QUEUE_WAITS, TTFT
+from warmfleet.core.readings import FULL_KV, QUEUE_S, QUEUE_WAITS, TTFT, WAITING
 
 _LASTING_TICKS = 3
 _LASTING_REFUSALS_TICKS = 9  # they are counted as demand, so sizing gets its chance first
 _SETTLING_TICKS = 4
 _STEP = 0.1  # of the ready replicas, and one at least
 _LATE_BUDGETS = 5
-_LOADED = 0.5
+_LOADED, _NEARLY_FULL = 0.5, 0.8  # of capacity
 _LEAST_WAIT_S = 0.5  # every request waits for a step or two
 _HOPELESS_WAIT_S = 10.0
 
@@ -67,8 +67,8 @@ def symptoms(
 
 
 def _is_cache_full(engines: Activity, load: float) -> bool:
-    """A cache that is full at a light load, and keeps nobody waiting, is no shortage."""
-    is_pressed = engines.waiting > 0 or (engines.running > 0 and not load <= _LOADED)
+    """A cache that keeps nobody waiting, at a load well within capacity, is no shortage."""
+    is_pressed = engines.waiting > 0 or (engines.running > 0 and not load <= _NEARLY_FULL)
     return engines.kv_use > FULL_KV and is_pressed
 
 
@@ -82,6 +82,8 @@ def _queue_wait_s(engines: Activity, finished: float) -> float:
         standing_s = engines.waiting * engines.span_s / (waits + engines.departures)
         return max(engines.total[QUEUE_S] / waits, standing_s)
     ended = finished + engines.departures
+    if ended == 0 and (stood := engines.waiting - max(engines.total[WAITING], 0)) > 0:
+        return stood * engines.span_s  # at least, since it would take this long had one ended
     return engines.waiting * engines.span_s / ended if ended > 0 else math.nan
 
 

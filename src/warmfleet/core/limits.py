@@ -19,6 +19,7 @@ class Wish:
     to_keep: int  # worth their cost if they are there already
     tried: int  # with fewer than this, each would run more requests than any has before
     start_s: float
+    busy: int  # with the requests in hand, whatever the demand
     is_blind: bool
     is_garbled: bool
     awake_s: float  # until a pool whose minimum is zero is idle
@@ -61,7 +62,8 @@ class Limiter:
         # They may never come back, so the minimum is kept without them.
         if out_of_use := census.unhealthy + wish.stand_ins:
             floors.append(Limit(Reason.STAND_IN, least.replicas + out_of_use))
-        if wish.stand_ins:  # the demand that they swallow is out of sight, so the wish is too low
+        # The demand that stalled replicas swallow is out of sight, so the wish is too low.
+        if wish.stand_ins and census.stalled > census.unconfirmed:
             floors.append(Limit(Reason.STAND_IN, self._before_stall + wish.stand_ins))
         else:
             self._before_stall = self._desired
@@ -78,7 +80,7 @@ class Limiter:
             self._recent_worth.hold(now_s, least_hold_s, standing),
         ]
         if wish.awake_s:  # else the idle time was the hold
-            floors += holds
+            floors += [*holds, Limit(Reason.BUSY, min(wish.busy, self._reached, self._desired))]
 
         limit = _binding(pool, snapshot, wish.replicas, floors)
         limit = self._under_ceilings(limit, wish, snapshot.quota, frozen)

@@ -153,6 +153,7 @@ class Portfolio:
             starting=coming,
             surge=0 if self._need is None else max(ready + coming - self._need, 0),
             unmeasured=sum(each.sight.census.unmeasured for each in stocks),
+            set_aside=sum(each.sight.census.set_aside for each in stocks),
             silent=sum(each.sight.census.silent for each in stocks),
         )
 

@@ -72,7 +72,7 @@ class Stock:
         self._arrears.observe(census)
         self._is_doubted = self._counter.is_shaken or self._arrears.is_unfilled
         self.coming = 0 if self._is_doubted else census.starting - census.overdue
-        self._broken = census.unready - census.unconfirmed + crashing
+        self._broken = census.unready - census.unconfirmed - census.unneeded + crashing
         self.is_out = self._is_doubted or census.overdue > crashing
         return sight
 
@@ -80,7 +80,8 @@ class Stock:
     def is_unsure(self) -> bool:
         """Nothing is scaled in, here or elsewhere, while that is so."""
         census, fleet = self.sight.census, self.sight.snapshot.fleet
-        return bool(census.unmeasured or census.unready or fleet.is_stale or fleet.is_rolling_out)
+        is_failing = census.unready > census.asleep
+        return bool(census.unmeasured or is_failing or fleet.is_stale or fleet.is_rolling_out)
 
     @property
     def is_on_trial(self) -> bool:

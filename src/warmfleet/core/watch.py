@@ -39,6 +39,7 @@ class Sight:
 class Watch:
     def __init__(self, pool: Pool, memory: Memory) -> None:
         self._tick_s, self._proven = pool.tick_s, memory.proven
+        self._least_replicas = max(pool.min_replicas, 1)
         self._census_taker = CensusTaker(memory.starts, pool.start_s, pool.tick_s)
         self._stalls, self._meter = StallWatch(), ActivityMeter()
         self._gauges, self._sleep = GaugeCheck(pool.tick_s), SleepWatch()
@@ -53,9 +54,15 @@ class Watch:
         snapshot = _as_unready(snapshot, stalled, Holdup.STALLED)
         fresh_after_s = snapshot.now_s - STALE_TICKS * self._tick_s
         engines = self._meter.measure(gauges.readings, fresh_after_s)
-        census = self._census_taker.take(snapshot, engines.ids if engines else ())
+        set_aside = _ready_among(snapshot, gauges.set_aside)
+        census = self._census_taker.take(snapshot, set_aside.union(engines.ids if engines else ()))
+        census.set_aside, doubts = len(set_aside), gauges.doubts
+        if set_aside:
+            doubts = replace(doubts, stuck=tuple(sorted(set_aside.union(doubts.stuck))))
         if not gauges.is_in_demand:
             census.unconfirmed = max(census.stalled - len(gauges.hung), 0)
+            # Scale-in comes first, and then whichever sleepers it has left get stand-ins.
+            census.unneeded = census.asleep if census.asleep > self._least_replicas else 0
         self._proven.observe(snapshot)
         holdups = held_up(snapshot.replicas) if census.overdue or census.unready else ()
         alerts = {
@@ -63,7 +70,7 @@ class Watch:
             Alert.UNREADY: census.unhealthy,
             Alert.STUCK_STARTING: census.overdue,
             **{Alert(each.holdup): True for each in holdups},
-            Alert.STUCK_GAUGES: gauges.doubts.stuck,
+            Alert.STUCK_GAUGES: doubts.stuck,
             Alert.CONTESTED: snapshot.fleet.other_writer,
         }
         return Sight(
@@ -75,8 +82,13 @@ class Watch:
             caution(snapshot, census, self._proven),
             holdups,
             tuple(alert for alert, is_raised in alerts.items() if is_raised),
-            gauges.doubts,
+            doubts,
         )
+
+
+def _ready_among(snapshot: Snapshot, ids: Set[str]) -> set[str]:
+    replicas = snapshot.replicas if ids else ()
+    return {each.id for each in replicas if each.id in ids and each.state is ReplicaState.READY}
 
 
 def _as_unready(snapshot: Snapshot, ids: Set[str], holdup: Holdup) -> Snapshot:
