@@ -17,6 +17,7 @@ from tests.live import free_ports
 from tests.settings import settings_of
 from warmfleet.config.admin_token import read_admin_token
 from warmfleet.control import controller as controller_module
+from warmfleet.control import pool_loop
 from warmfleet.control.course import Course
 from warmfleet.control.gateway_metrics import SummedMetrics
 from warmfleet.control.metrics_page import MetricsPage
@@ -74,7 +75,7 @@ async def test_no_turn_of_the_loop_does_the_work_of_all_models(tmp_path, watch, 
     )
     watched = {
         "decisions": watch(Autoscaler, "decide"),
-        "saving": watch(PoolLoop, "save"),
+        "saving": watch(pool_loop, "encode_memory"),
         "health checks": watch(PoolLoop, "observe"),
         "status": watch(controller_module, "model_status"),
         "charts": watch(Course, "note"),

@@ -16,6 +16,7 @@ from warmfleet.errors import InputError
 from warmfleet.gateway.api import MODEL_ROUTES, ApiError
 from warmfleet.gateway.call import read_call
 from warmfleet.gateway.replies import EventReader, Reply
+from warmfleet.gateway.verdict import judge
 from warmfleet.sizing.imports.read import read_summaries
 
 fuzz = settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -42,7 +43,7 @@ ODD_EVENTS = values("choices", "delta", "content", "usage", "error", "finish_rea
 def relayed(pieces, hides_usage):
     reader = EventReader(reply := Reply(), choices=1, hides_usage=hides_usage)
     passed = b"".join(reader.feed(piece, 1) for piece in pieces if piece) + reader.finish(1)
-    return passed, reply.prompt_tokens, reply.output_tokens, reply.failed, reply.finished_s
+    return passed, reply.prompt_tokens, reply.output_tokens, judge(200, reply), reply.finished_s
 
 
 @fuzz

@@ -184,7 +184,8 @@ async def test_the_steps_come_in_order_and_all_are_demand(rig):
     assert (await rig.post()).headers[STEP] == "shed"
     assert rig.outcomes == {"degraded": 1, "overflowed": 1, "shed": 1}
     assert (rig.sample.offered, rig.sample.met, rig.sample.turned_away) == (4, 0, 3)
-    assert (tiny.ledger.offered, tiny.ledger.sample(0).met) == (3, 1)
+    answered = tiny.ledger.outcomes["met"] + tiny.ledger.outcomes["late"]  # it came at the limit
+    assert (tiny.ledger.offered, answered) == (3, 1)
 
 
 async def test_overflow_has_its_own_key_name_and_price_and_learns_nothing_else(rig):

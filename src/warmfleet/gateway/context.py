@@ -50,7 +50,8 @@ class ContextLimit:
 
     def credible_tokens(self, call: Call, estimate: int) -> int:
         """The prompt tokens to plan for."""
-        if estimate * call.prompt.longest_share <= self.believed_tokens:
+        longest = estimate * call.prompt.longest_share
+        if longest <= self._longest_answered or longest <= self.believed_tokens:
             return estimate
         return min(estimate, int(USUAL_PROMPT_TOKENS))
 

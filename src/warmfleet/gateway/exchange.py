@@ -16,7 +16,7 @@ from aiohttp import HttpVersion11, web
 from warmfleet.gateway import headers
 from warmfleet.gateway.api import ApiError
 from warmfleet.gateway.call import Call
-from warmfleet.gateway.replies import EventReader, Reply, is_comment, read_whole
+from warmfleet.gateway.replies import EventReader, Reply, read_whole
 from warmfleet.gateway.upstream import Connection
 from warmfleet.gateway.verdict import Verdict, judge
 
@@ -178,7 +178,8 @@ class Exchange:
     def on_data(self, data: bytes, is_last: bool) -> None:
         now_s, before_s = monotonic(), self._heard_s
         events, reply = self._events, self.reply
-        if events is None or not is_comment(data):
+        # An engine's HTTP server sends comments to keep a stream open, even if the engine has hung.
+        if events is None or data[:1] != b":" or b"data:" in data:
             self._heard_s = now_s
         if events is None:
             self._held += data

@@ -79,6 +79,7 @@ _UNREAD_KEYS = (
     | {"cache_control", "annotations", "logprobs", "encrypted_content"}
 )
 _NOT_TEXT_KEYS = _MEDIA_KEYS | _UNREAD_KEYS
+_REASONING_KEYS = {"reasoning", "reasoning_content"}
 _MARK_BYTES = 8
 _SAMPLE_CHARACTERS = 2048
 
@@ -104,16 +105,16 @@ class _Text:
     def add(self, value: Any) -> None:
         if type(value) is dict:
             medium = None
-            if reasoning := value.get("reasoning_content") or value.get("reasoning"):
-                self.reasoning_bytes += len(_encode_sorted(reasoning))
-            elif value.get("type") == "reasoning_text":  # in the Responses API
-                self.reasoning_bytes += len(_encode_sorted(value.get("text")))
             for key, inner in value.items():
                 if key in _NOT_TEXT_KEYS:
                     if inner and key in _MEDIA_KEYS:
                         medium = inner
+                    elif inner == "reasoning_text":  # the type of a part, in the Responses API
+                        self.reasoning_bytes += len(_encode_sorted(value.get("text")))
                 elif type(inner) is str:
                     self.pieces.append(inner)
+                    if key in _REASONING_KEYS:
+                        self.reasoning_bytes += len(inner.encode())
                 elif inner:
                     self.add(inner)
             if medium:

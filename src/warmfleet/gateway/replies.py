@@ -5,9 +5,8 @@ are parsed up to the first token. After that, one search finds the few that stil
 """
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
 import msgspec
 
@@ -46,6 +45,20 @@ class Reply:
     token_events: int = 0  # stands in for output_tokens when no usage comes
 
 
+class _Details(msgspec.Struct):
+    reasoning_tokens: Any = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: Any = None
+    completion_tokens: Any = None
+    completion_tokens_details: _Details | None = None
+    reasoning_tokens: Any = None  # SGLang's
+    input_tokens: Any = None  # the Responses API's names
+    output_tokens: Any = None
+    output_tokens_details: _Details | None = None
+
+
 class _Delta(msgspec.Struct):
     content: Any = None
     refusal: Any = None
@@ -67,7 +80,7 @@ class _Message(msgspec.Struct):
     object: Any = None
     choices: list[_Choice] | None = None
     data: msgspec.Raw = msgspec.Raw()  # embeddings, which are left unparsed
-    usage: Any = None
+    usage: _Usage | str | None = None
     error: Any = None
     error_type: Any = None  # TGI's
     code: Any = None  # with `message`, of an error that is not nested
@@ -104,7 +117,6 @@ _find_data = re.compile(rb"^data:(.*)", re.MULTILINE).findall
 _find_error_field = re.compile(rb"^error:(.*)", re.MULTILINE).search  # older llama.cpp's
 # Python's encoder writes these, as for a log-probability, and clients read them.
 _replace_pythonisms = re.compile(rb"-?Infinity|NaN|\\ud[89a-f][0-9a-f]{2}").subn
-_EVENT_ENDS = (b"\n\n", b"\n\r\n")
 
 
 def read_whole(body: bytes | bytearray, reply: Reply, elapsed_s: float) -> None:
@@ -116,11 +128,6 @@ def read_whole(body: bytes | bytearray, reply: Reply, elapsed_s: float) -> None:
         _note_ending(message, reply)
         has_content = message.choices or reply.output_tokens
         reply.has_answer = bool(has_content) or _is_list(message.data, message.output)
-
-
-def is_comment(data: bytes) -> bool:
-    """An engine's HTTP server sends these to keep a stream open, even if the engine has hung."""
-    return data.startswith(b":") and b"data:" not in data
 
 
 class EventReader:
@@ -150,9 +157,10 @@ class EventReader:
 
     def feed(self, data: bytes, elapsed_s: float) -> bytes:
         """The bytes to pass on to the client; empty until an event is whole."""
-        if not self._partial and data.endswith(_EVENT_ENDS) and self._is_plain(data):
-            self._reply.token_events += data.count(b"\n\n") or data.count(b"\n\r\n")
-            return data
+        if not self._partial and b"\r" not in data:  # as engines write
+            *events, rest = data.split(b"\n\n")
+            self._partial += rest
+            return b"".join([self._read_event(each + b"\n\n", elapsed_s) for each in events])
 
         partial = self._partial
         searched = max(len(partial) - 2, 0)  # a blank line may straddle two pieces
@@ -169,20 +177,16 @@ class EventReader:
         rest = self._read_event(bytes(self._partial), elapsed_s) if self._partial else b""
         return rest if self.closed else b""
 
-    def _is_plain(self, data: bytes) -> bool:
-        return not (self.find_notable(data) or b"[DONE]" in data or is_comment(data))
-
     def _read_event(self, event: bytes, elapsed_s: float) -> bytes:
-        if self._is_plain(event):
-            self._reply.token_events += 1
+        reply = self._reply
+        if event[:1] != b":" and b"[DONE]" not in event and not self.find_notable(event):
+            reply.token_events += 1
             return event
         self._other_events += 1
-        reply = self._reply
-        data = b"\n".join(_find_data(event))
-        if not data and (field := _find_error_field(event)):
-            data = b'{"error":%b}' % field[1]
+        is_one_line = event[:5] == b"data:" and event.find(b"\n") == len(event) - 2
+        data = event[5:] if is_one_line else _data_of(event)
         message = None
-        if data.strip() == b"[DONE]":
+        if len(data) < 16 and data.strip() == b"[DONE]":
             self.closed = True
         elif message := _parse(data):
             self._note_token(message, elapsed_s)
@@ -196,8 +200,7 @@ class EventReader:
         ):
             reply.finished_s = elapsed_s
         if message and message.usage and self._hides_usage:
-            with suppress(msgspec.DecodeError):
-                return _without_usage(data) if message.choices or message.error else b""
+            return _without_usage(data, event) if message.choices or message.error else b""
         return event
 
     def _note_token(self, message: _Message, elapsed_s: float) -> None:
@@ -208,12 +211,16 @@ class EventReader:
         for choice in message.choices or ():
             delta = choice.delta or _NO_DELTA
             thinks |= bool(delta.reasoning or delta.reasoning_content)
-            answers |= any(
-                (choice.text, delta.content, delta.tool_calls, delta.function_call, delta.refusal)
+            answers |= bool(
+                delta.content
+                or choice.text
+                or delta.tool_calls
+                or delta.function_call
+                or delta.refusal
             )
 
         reply = self._reply
-        if reply.begun_s is None and _shows_a_start(message):
+        if reply.begun_s is None and (message.choices or _shows_a_start(str(message.type))):
             reply.begun_s, reply.is_announced = elapsed_s, not (thinks or answers)
         reply.token_events += thinks or answers
         self._other_events -= thinks or answers
@@ -225,6 +232,12 @@ class EventReader:
             self.find_notable = _find_ending
 
 
+def _data_of(event: bytes) -> bytes:
+    if not (lines := _find_data(event)) and (field := _find_error_field(event)):
+        return b'{"error":%b}' % field[1]
+    return b"\n".join(lines)
+
+
 def _parse(data: bytes | bytearray, *, may_tidy: bool = True) -> _Message | None:
     try:
         return _decode_message(data)
@@ -233,11 +246,8 @@ def _parse(data: bytes | bytearray, *, may_tidy: bool = True) -> _Message | None
         return _parse(tidied, may_tidy=False) if count else None
 
 
-def _shows_a_start(message: _Message) -> bool:
-    kind = str(message.type)
-    return bool(message.choices) or (
-        kind.startswith("response.") and kind not in _BEFORE_THE_PROMPT_IS_READ
-    )
+def _shows_a_start(kind: str) -> bool:
+    return kind.startswith("response.") and kind not in _BEFORE_THE_PROMPT_IS_READ
 
 
 def _is_list(*values: msgspec.Raw) -> bool:
@@ -247,7 +257,7 @@ def _is_list(*values: msgspec.Raw) -> bool:
 def _note_ending(message: _Message, reply: Reply) -> None:
     for choice in message.choices or ():
         if reason := choice.finish_reason:
-            reason = reason.get("type") if isinstance(reason, dict) else reason  # older SGLang
+            reason = reason.get("type") if type(reason) is dict else reason  # older SGLang
             reply.choices += 1
             reply.has_answer = True
             reply.is_aborted |= reason in _ABORTS
@@ -256,7 +266,7 @@ def _note_ending(message: _Message, reply: Reply) -> None:
     reply.is_aborted |= message.status == "cancelled"
     if message.error or "error" in (message.object, message.type) or message.status == "failed":
         reply.error = _read_error(message)
-    if isinstance(message.usage, dict):
+    if type(message.usage) is _Usage:
         _note_usage(message.usage, reply)
 
 
@@ -271,23 +281,21 @@ def _read_error(message: _Message) -> EngineError:
     return EngineError(status, (code, str(fields.get("type"))), str(fields.get("message") or ""))
 
 
-def _note_usage(usage: dict[str, Any], reply: Reply) -> None:
-    """The second of each pair of names is the Responses API's."""
-    prompt_tokens = usage.get("prompt_tokens") or usage.get("input_tokens") or 0
-    output_tokens = usage.get("completion_tokens") or usage.get("output_tokens") or 0
-    if _is_count(prompt_tokens) and _is_count(output_tokens):
-        reply.prompt_tokens, reply.output_tokens = prompt_tokens, output_tokens
-    details = usage.get("completion_tokens_details") or usage.get("output_tokens_details") or usage
-    if isinstance(details, dict) and _is_count(reasoning_tokens := details.get("reasoning_tokens")):
-        reply.reasoning_tokens = reasoning_tokens
+def _note_usage(usage: _Usage, reply: Reply) -> None:
+    details = usage.completion_tokens_details or usage.output_tokens_details or usage
+    prompt = usage.prompt_tokens or usage.input_tokens or 0
+    output = usage.completion_tokens or usage.output_tokens or 0
+    reasoning = details.reasoning_tokens or 0
+    are_counts = type(prompt) is type(output) is type(reasoning) is int
+    if are_counts and 0 <= prompt <= MOST_TOKENS and 0 <= output <= MOST_TOKENS:
+        reply.prompt_tokens, reply.output_tokens, reply.reasoning_tokens = prompt, output, reasoning
 
 
-def _is_count(value: object) -> TypeGuard[int]:
-    return type(value) is int and 0 <= value <= MOST_TOKENS
-
-
-def _without_usage(data: bytes) -> bytes:
+def _without_usage(data: bytes, event: bytes) -> bytes:
     """llama.cpp puts a completion's usage on the finish chunk, which the client still needs."""
-    fields = split_object(data.replace(b"\n", b" "))
+    try:
+        fields = split_object(data.replace(b"\n", b" "))
+    except msgspec.DecodeError:  # it holds what only Python's encoder writes
+        return event
     del fields["usage"]
     return b"data: %b\n\n" % msgspec.json.encode(fields)

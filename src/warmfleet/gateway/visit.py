@@ -29,6 +29,7 @@ MAX_REPLICAS_TRIED = 3
 _MOST_DOUBTFUL_BYTES = 2**22  # that may wait; they would crowd others out of the queue
 # These are passed on, unless the replica has given so many that a second opinion is called for.
 _FINAL = Verdict.INVALID, Verdict.ERROR
+_MISTAKES = Verdict.INVALID, Verdict.NOT_FOUND
 _NO_LOAD = Verdict.NOT_FOUND, Verdict.WRONG_MODEL, Verdict.NO_ANSWER  # no engine worked on it
 
 
@@ -159,7 +160,7 @@ class Visit:
 
     def _charged_tokens(self) -> tuple[int, int]:
         """For its tenant's turn in the queue. Free mistakes would always go ahead of others."""
-        if self.exchange and self.exchange.verdict in (Verdict.INVALID, Verdict.NOT_FOUND):
+        if self.exchange and self.exchange.verdict in _MISTAKES:
             return self.waiter.prompt_tokens, round(self.waiter.output_tokens)
         return self.used_tokens()
 
@@ -261,6 +262,10 @@ class Visit:
         pool, route, verdict = self.pool, self.call.route, exchange.verdict
         if verdict is None:
             return False
+        pool.context.note(self.call, self.prompt_tokens, verdict)
+        if verdict is Verdict.ANSWERED:
+            pool.ejector.note_reply(replica, route, verdict, self._verdicts)
+            return False
         if exchange.status == 429 and exchange.says(WAKING):
             pool.ejector.note_waking(replica, route)
             self._tries -= 1
@@ -272,8 +277,7 @@ class Visit:
             verdict is Verdict.NOT_FOUND and replica.ejected_for
         ):  # so it is not the client's mistake
             exchange.verdict = Verdict.WRONG_MODEL
-        pool.context.note(self.call, self.prompt_tokens, verdict)
-        if verdict is Verdict.ANSWERED or exchange.is_streaming:
+        if exchange.is_streaming:
             return False
         if verdict in _FINAL and (
             verdict in self._verdicts.values() or not is_in_doubt(replica, verdict)
