@@ -30,6 +30,7 @@ from warmfleet.core.margin import Terms
 from warmfleet.core.memory import Memory
 from warmfleet.core.misses import quantile_range
 from warmfleet.core.outlook import Outlook
+from warmfleet.core.policy import HostedModel
 from warmfleet.core.pool import Pool
 from warmfleet.core.portfolio import Portfolio
 from warmfleet.core.readings import TTFT
@@ -95,6 +96,8 @@ class Autoscaler:
         extra = stand_ins + (census.set_aside if awake_s else 0)
         is_blind = census.unmeasured or census.unhealthy or stalled or (awake_s and not sizing)
         wanted = max(worth.to_order + extra, guard_floor)
+        hosted = self._hosted_model(seen, snapshot)
+        is_covered = hosted and hosted.meets_objective  # so it may take work from busy replicas
         wish = Wish(
             replicas=wanted,
             needed=max(worth.least + extra, guard_floor),
@@ -102,7 +105,7 @@ class Autoscaler:
             to_keep=worth.to_keep,
             tried=self.estimator.untried_below(sizing.demand, census.ready) if sizing else 0,
             start_s=start_s,
-            busy=busy_replicas(seen, self.estimator.capacity),
+            busy=0 if is_covered else busy_replicas(seen, self.estimator.capacity),
             is_blind=bool(is_blind),
             is_garbled=seen.is_garbled,
             awake_s=awake_s,
@@ -160,20 +163,26 @@ class Autoscaler:
             is_shedding=seen.is_counted,
             turnover=1 + pool.release_s / horizon_s,
         )
-        if seen.is_counted:
-            terms = self._with_overflow(terms, capacity, snapshot.overflow_spent)
+        if hosted := self._hosted_model(seen, snapshot):
+            terms = self._with_overflow(terms, capacity, hosted)
         return self._sizer.size(situation, capacity, terms)
 
-    def _with_overflow(self, terms: Terms, capacity: Capacity, spent: float) -> Terms:
-        overflow, price = self.pool.overflow, self.pool.cost_per_hour
-        if not overflow or spent >= _OVERFLOW_COUNTED_ON * overflow.spend_per_day:
-            return terms
+    def _hosted_model(self, seen: Assessment, snapshot: Snapshot) -> HostedModel | None:
+        """Where the gateway can send the excess, while there is money for that."""
+        overflow = self.pool.overflow
+        if not (overflow and seen.is_counted):
+            return None
+        has_money = snapshot.overflow_spent < _OVERFLOW_COUNTED_ON * overflow.spend_per_day
+        return overflow.models[self.pool.model] if has_money else None
+
+    def _with_overflow(self, terms: Terms, capacity: Capacity, hosted: HostedModel) -> Terms:
+        price = self.pool.cost_per_hour
         if self._portfolio:
             marginal = self._portfolio.marginal
             price = (marginal.pool.cost_per_hour or 0) / marginal.speed
         if not price:
             return terms
-        hosted, mix = overflow.models[self.pool.model], capacity.mix
+        mix = capacity.mix
         per_work_s = hosted.cost(mix.prompts.mean, mix.outputs.mean) / capacity.work_s
         overflow_price = per_work_s / (price / 3600)
         return replace(terms, overflow_price=overflow_price, is_covered=hosted.meets_objective)
