@@ -20,6 +20,7 @@ MAX_FIELDS = 1000  # at the top level
 
 _NULL, _FALSE, _AUTO = Raw(b"null"), Raw(b"false"), Raw(b'"auto"')
 
+_HINTS = frozenset(("truncate_prompt_tokens", "truncation", "tools", "include_reasoning"))
 # The fields that limit a route's output. Every engine reads the first.
 _OUTPUT_LIMITS = {
     CHAT: ("max_tokens", "max_completion_tokens"),
@@ -106,6 +107,8 @@ def read_call(route: str, body: bytes) -> Call:
         choices = prompt.sequences * (_count(fields.get("n")) or 1)
         sequences = max(choices, prompt.sequences * (_count(fields.get("best_of")) or 1))
     call = Call(route, asked.model, body, streamed, hides_usage, choices, sequences, most, prompt)
+    if _HINTS.isdisjoint(fields):
+        return call
     call.may_truncate = (
         fields.get("truncate_prompt_tokens", _NULL) != _NULL or fields.get("truncation") == _AUTO
     )

@@ -10,7 +10,7 @@ import sys
 from itertools import count
 
 _YOUNG_EVERY_S = 0.1
-_WEIGH_EVERY_STEPS, _WARM_UP_STEPS = 100, 1200
+_SMALL_EVERY_STEPS, _WEIGH_EVERY_STEPS, _WARM_UP_STEPS = 10, 100, 1200
 _FEW_BLOCKS = 200_000  # a search of that much memory takes a few milliseconds
 _MOST_GROWTH = 3
 _NEVER = 2**30
@@ -23,17 +23,22 @@ async def collect_garbage() -> None:
     """
     thresholds = gc.get_threshold()
     first_blocks = kept_blocks = sys.getallocatedblocks()
+    is_small = False
     gc.set_threshold(20_000, _NEVER, _NEVER)
     try:
         for step in count(1):
             await asyncio.sleep(_YOUNG_EVERY_S)
-            gc.collect(1)
-            if step % _WEIGH_EVERY_STEPS:
+            is_due = not step % _WEIGH_EVERY_STEPS
+            if is_due or not step % _SMALL_EVERY_STEPS:
+                blocks = sys.getallocatedblocks()
+                is_small = blocks < first_blocks + _FEW_BLOCKS
+            if not is_small:  # else the rare full search is short enough, and costs less in all
+                gc.collect(1)
+            if not is_due:
                 continue
-            blocks = sys.getallocatedblocks()
             if step <= _WARM_UP_STEPS:
                 kept_blocks = blocks
-            if blocks < first_blocks + _FEW_BLOCKS or blocks > _MOST_GROWTH * kept_blocks:
+            if is_small or blocks > _MOST_GROWTH * kept_blocks:
                 gc.collect()
                 kept_blocks = sys.getallocatedblocks()
     finally:
