@@ -207,6 +207,17 @@ async def test_a_stream_that_fails_before_its_first_token_goes_to_another(rig, s
     assert (rig.outcomes, rig.metric("retries_total")) == ({"met": 1}, 1)
 
 
+@pytest.mark.parametrize("has_other", [True, False])
+async def test_a_request_does_not_wait_on_a_replica_that_turns_out_to_be_asleep(rig, has_other):
+    asleep, other = await rig.start([WAIT_FOR_HANG_UP], healthy)
+    rig.route_to(a=asleep.url)
+    asking = asyncio.create_task(rig.ask())
+    await until(lambda: asleep.requests)
+    told = {"activity": {"a": EngineActivity(0, is_asleep=True)}}
+    rig.route_to(told=told, **({"b": other.url} if has_other else {}))
+    assert (await asyncio.wait_for(asking, 5))[0] == (200 if has_other else 503)
+
+
 async def test_embeddings_may_come_as_raw_bytes(rig):
     raw = whole(b"\x00\xff").replace(b"application/json", b"application/octet-stream")
     await rig.start([raw])

@@ -130,7 +130,8 @@ class PoolLoop:
 
     @property
     def activity(self) -> dict[str, EngineActivity]:
-        return {name: EngineActivity.of(sample) for name, sample in self._samples.items()}
+        asleep, samples = self.asleep, self._samples.items()
+        return {name: EngineActivity.of(each, is_asleep=name in asleep) for name, each in samples}
 
     async def observe(self) -> None:
         self.view = await self.fleet.observe(time.time())

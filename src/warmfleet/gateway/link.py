@@ -36,17 +36,17 @@ class EngineActivity(msgspec.Struct, frozen=True):
     output_tokens: float = 0.0
     has_queue: bool = False
     counts_steps: bool = False  # else `progress` may stand still until a request ends
+    is_asleep: bool = False
 
     @classmethod
-    def of(cls, sample: EngineSample) -> "EngineActivity":
+    def of(cls, sample: EngineSample, *, is_asleep: bool) -> "EngineActivity":
         counted = sample.steps, sample.decode_gaps, sample.output_tokens, sample.kv_use
         steps, gaps, tokens, kv_use = (
             each if each and each < math.inf else 0.0 for each in counted
         )
         counts_steps = sample.steps is not None or sample.decode_gaps is not None
-        return cls(
-            steps + gaps + tokens + kv_use, gaps + tokens, bool(sample.waiting), counts_steps
-        )
+        progress = steps + gaps + tokens + kv_use
+        return cls(progress, gaps + tokens, bool(sample.waiting), counts_steps, is_asleep)
 
 
 class Assignment(msgspec.Struct, frozen=True, kw_only=True):

@@ -122,6 +122,9 @@ class Visit:
         if (replica := self.waiter.target) is None:  # it is at an overflow endpoint
             exchange.check_progress(now_s, -math.inf, is_suspect=False)
             return
+        if replica.activity and replica.activity.is_asleep:  # it would wait until someone woke it
+            exchange.cut(unavailable("replica_asleep", "The replica has been put to sleep."))
+            return
         allowance, call = self.pool.dispatcher.allowance_of(replica), self.call
         self.pool.ejector.note_silence(
             replica, call.route, allowance, exchange.silent_s(now_s), is_streamed=call.streamed
