@@ -221,10 +221,11 @@ def test_malformed_requests_to_the_controller_log_neither_a_token_nor_a_tracebac
     live.start()
     token = (live.folder / ".warmfleet/admin-token").read_text()
     head = f"POST /pin HTTP/1.1\r\nHost: x\r\nContent-Length: 4\r\nAuthorization: Bearer {token}"
-    for rest in ("\x01\r\n\r\n", "\r\nContent-Encoding: gzip\r\n\r\nnope"):
+    compressed = "\r\nContent-Encoding: gzip\r\n\r\nnope"
+    for rest, status in (("\x01\r\n\r\n", b" 400 "), (compressed, b" 415 ")):
         with socket.create_connection(("127.0.0.1", live.port)) as connection:
             connection.sendall((head + rest).encode())
-            assert b" 400 " in connection.recv(4096)
+            assert status in connection.recv(4096)
     assert live.stop() == 0
     assert not re.search(f"Traceback|{token}", live.log.read_text())
 
