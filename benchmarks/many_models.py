@@ -25,8 +25,6 @@ from pathlib import Path
 
 import uvloop
 
-from tests.live import free_ports
-
 MOST_MS, TICK_S = 50, 15
 PAGE = Path(__file__).parents[1] / "tests/signals/captures/vllm-0.10.2/metrics-load.prom"
 ROUTES = "/metrics", "/status", "/dashboard/course"
@@ -95,6 +93,8 @@ def wait_for(url: str) -> None:
 
 
 def main() -> None:
+    from tests.live import free_ports  # not above, since the children run in another folder
+
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--models", type=int, default=500)
     parser.add_argument("--apart", action="store_true")
