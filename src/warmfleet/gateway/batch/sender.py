@@ -188,7 +188,8 @@ class Sender:
             errand.verdicts[replica] = verdict
             # What a replica does while it is known to be failing is not held against the line.
             errand.failures += verdict is not Verdict.BUSY and not replica.ejected_for
-            most_failures = _most_failures(replica, verdict)
+            has_peers = len(self._pool.dispatcher.targets) > 1
+            most_failures = _most_failures(replica, verdict, has_peers=has_peers)
             if errand.failures < most_failures or (most_failures > 1 and replica.probing):
                 self._rest(errand)
                 return
@@ -226,8 +227,9 @@ class Sender:
             self._pool.batch = None
 
 
-def _most_failures(replica: Replica, verdict: Verdict) -> int:
+def _most_failures(replica: Replica, verdict: Verdict, *, has_peers: bool) -> int:
     """A second try lets a probe show whether a refusal was the replica's fault."""
     if verdict is Verdict.INVALID:
-        return 1 if replica.has_answered and not is_in_doubt(replica, verdict) else 2
+        is_proven = replica.has_answered and not is_in_doubt(replica, verdict)
+        return 2 if has_peers and not is_proven else 1
     return 2 if verdict is Verdict.NOT_FOUND else MOST_FAILURES
