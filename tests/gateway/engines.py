@@ -115,18 +115,22 @@ class Engine:
 
     async def stop(self):
         self._server.close()
-        for task in self.connections:
-            task.cancel()
-        await until(lambda: not self.connections)
+        await asyncio.sleep(0)
+        while self.connections:  # a probe's may have been accepted just before
+            for task in self.connections:
+                task.cancel()
+            await asyncio.sleep(0.005)
 
     async def _serve(self, reader, writer):
         self.accepted += 1
         self.connections.add(asyncio.current_task())
-        with contextlib.suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
-            while await self._answer(reader, writer):
-                pass
-        self.connections.remove(asyncio.current_task())
-        writer.close()
+        try:
+            with contextlib.suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
+                while await self._answer(reader, writer):
+                    pass
+        finally:
+            self.connections.remove(asyncio.current_task())
+            writer.close()
 
     async def _answer(self, reader, writer):
         first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
